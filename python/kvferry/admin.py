@@ -1,0 +1,52 @@
+"""Asking a sidecar without attaching to it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from kvferry.errors import Error
+from kvferry.v1 import admin_pb2
+
+SocketPath = str | os.PathLike[str]
+
+
+def open_channel(socket: SocketPath) -> grpc.Channel:
+    options = [
+        # gRPC would send the path as the authority, which HTTP/2 servers reject.
+        ("grpc.default_authority", "localhost"),
+        # A shared subchannel would carry its back-off over to a restarted sidecar.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.max_receive_message_length", 64 << 20),
+    ]
+    return grpc.insecure_channel(f"unix:{os.fspath(socket)}", options)
+
+
+def call(socket: SocketPath, method: str, request: Message, timeout: float) -> bytes:
+    """Calls a method of the Admin service."""
+    with open_channel(socket) as channel:
+        rpc: Any = channel.unary_unary(f"/kvferry.v1.Admin/{method}")
+        try:
+            return bytes(rpc(request.SerializeToString(), timeout=timeout))
+        except grpc.RpcError as error:
+            raise Error(f"the sidecar at {os.fspath(socket)}: {error.details()}") from None
+
+
+def status(socket: SocketPath, timeout: float = 5.0) -> dict[str, Any]:
+    """What ``kvferry status --json`` prints."""
+    reply = call(socket, "Status", admin_pb2.Empty(), timeout)
+    return _plain(admin_pb2.SidecarStatus.FromString(reply))
+
+
+def _plain(message: Message) -> dict[str, Any]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, Message):
+            return _plain(value)
+        return value if isinstance(value, str | int | float) else [convert(v) for v in value]
+
+    return {f.name: convert(getattr(message, f.name)) for f in message.DESCRIPTOR.fields}

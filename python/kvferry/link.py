@@ -1,0 +1,149 @@
+"""One attachment to one run of a sidecar: its lifeline and its gRPC stream.
+
+A link that breaks is not yet over. The sidecar may still touch the pool until `wait_detached`
+returns, which it does only on the sidecar's word or once its process has exited.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import select
+import socket
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from kvferry.admin import open_channel
+from kvferry.errors import Error
+from kvferry.pool import Region
+from kvferry.v1 import worker_pb2
+
+_VERSION = 1
+_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _drop_lifelines() -> None:
+    """A forked child must not keep a dead parent attached."""
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+class Unavailable(Error):
+    """No sidecar answered. Trying again may help."""
+
+
+class Link:
+    def __init__(
+        self, path: str, regions: Sequence[Region], attach: worker_pb2.Attach, timeout: float
+    ) -> None:
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._lifeline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        _lifelines.add(self._lifeline)
+        self._pidfd: int | None = None
+        self._channel = open_channel(path)
+        try:
+            attach.token = self._share(path, regions, timeout)
+            self.address = self._attach(attach, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def _share(self, path: str, regions: Sequence[Region], timeout: float) -> bytes:
+        shared = [region.share() for region in regions]
+        request = worker_pb2.ShareMemory(version=_VERSION, regions=[region for region, _ in shared])
+        fds = [fd for _, fd in shared if fd is not None]
+        self._lifeline.settimeout(timeout)
+        try:
+            self._lifeline.connect(path + ".mem")
+            socket.send_fds(self._lifeline, [request.SerializeToString()], fds, socket.MSG_NOSIGNAL)
+            packet, received, _, _ = socket.recv_fds(self._lifeline, 1 << 16, 1)
+        except (FileNotFoundError, ConnectionError, TimeoutError, BlockingIOError) as error:
+            raise Unavailable(str(error)) from None
+        except OSError as error:
+            raise Error(f"cannot share the pool through {path}.mem: {error}") from None
+        self._lifeline.settimeout(None)
+        if received:
+            self._pidfd = received[0]
+            os.set_inheritable(self._pidfd, False)
+        reply = worker_pb2.Lifeline.FromString(packet)
+        if reply.refusal:
+            raise Error(reply.refusal)
+        if not reply.token or self._pidfd is None:
+            raise Unavailable("it closed the connection")
+        return reply.token
+
+    def _attach(self, attach: worker_pb2.Attach, timeout: float) -> str:
+        self.send(worker_pb2.WorkerMessage(attach=attach))
+        rpc: Any = self._channel.stream_stream(
+            "/kvferry.v1.Worker/Attach", response_deserializer=worker_pb2.SidecarMessage.FromString
+        )
+        self._call = rpc(iter(self._outbox.get, None))
+        # A gRPC deadline would cover the whole stream, not just its first answer.
+        watchdog = threading.Timer(timeout, self._call.cancel)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            return str(next(self._call).attached.address)
+        except StopIteration:
+            raise Unavailable("it closed the stream") from None
+        except grpc.RpcError as error:
+            refusals = (
+                grpc.StatusCode.INVALID_ARGUMENT,
+                grpc.StatusCode.ALREADY_EXISTS,
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                grpc.StatusCode.FAILED_PRECONDITION,
+                grpc.StatusCode.OUT_OF_RANGE,
+            )
+            kind = Error if error.code() in refusals else Unavailable
+            raise kind(error.details()) from None
+        finally:
+            watchdog.cancel()
+
+    def send(self, message: worker_pb2.WorkerMessage) -> None:
+        self._outbox.put(message.SerializeToString())
+
+    def backlog(self) -> int:
+        return self._outbox.qsize()
+
+    def messages(self) -> Iterator[worker_pb2.SidecarMessage]:
+        """What the sidecar says, until the stream ends for any reason."""
+        with contextlib.suppress(grpc.RpcError):
+            yield from self._call
+
+    def hang_up(self) -> None:
+        """Asks the sidecar to detach the rank, after what has been sent so far."""
+        self._outbox.put(None)
+
+    def wait_detached(self) -> None:
+        """Returns once the sidecar cannot touch the pool."""
+        assert self._pidfd is not None
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+        poller = select.poll()
+        poller.register(self._pidfd, select.POLLIN)
+        poller.register(self._lifeline, select.POLLIN)
+        while all(fd != self._pidfd for fd, _ in poller.poll()):
+            try:
+                packet = self._lifeline.recv(1 << 16)
+            except OSError:
+                packet = b""
+            if not packet:
+                poller.unregister(self._lifeline)
+            elif worker_pb2.Lifeline.FromString(packet).detached:
+                return
+
+    def close(self) -> None:
+        self.hang_up()
+        self._channel.close()
+        self._lifeline.close()
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+            self._pidfd = None

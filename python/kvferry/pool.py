@@ -1,0 +1,114 @@
+"""A rank's memory, and the checks on block lists that point into it."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+import numpy as np
+import numpy.typing as npt
+
+from kvferry.errors import Error
+from kvferry.layout import Group, PoolLayout
+from kvferry.ticket import Integers
+from kvferry.v1 import worker_pb2
+
+BlockIds = Integers | Sequence[Integers]
+
+
+class Region(Protocol):
+    """A piece of a pool that can be shared with the sidecar."""
+
+    def share(self) -> tuple[worker_pb2.Region, int | None]:
+        """Its description, and the file descriptor to send with it, if any."""
+
+
+@dataclass(frozen=True)
+class HostRegion:
+    """A memfd, sealed against shrinking. Keep ``fd`` open for as long as the rank is attached."""
+
+    fd: int
+    size: int
+
+    @classmethod
+    def allocate(cls, size: int) -> HostRegion:
+        """A new, zeroed region. The caller owns its ``fd``."""
+        fd = os.memfd_create("kvferry-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(fd, size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        except (OSError, OverflowError) as error:
+            os.close(fd)
+            raise Error(f"cannot allocate a pool of {size} bytes: {error}") from None
+        return cls(fd, size)
+
+    def share(self) -> tuple[worker_pb2.Region, int | None]:
+        return worker_pb2.Region(bytes=self.size, host=worker_pb2.Region.Host()), self.fd
+
+
+class Pool:
+    """A layout and its regions, which it allocates in host memory unless they are given."""
+
+    def __init__(self, layout: PoolLayout, regions: Sequence[Region] | None) -> None:
+        self.layout = layout
+        self._maps: dict[int, mmap.mmap] = {}
+        if regions is None:
+            regions = []
+            for size in layout.region_bytes():
+                region = HostRegion.allocate(size)
+                weakref.finalize(self, os.close, region.fd)
+                regions.append(region)
+        self.regions = list(regions)
+
+    def view(self, index: int, cache: int, part: int) -> npt.NDArray[np.uint8]:
+        for group in self.layout.groups:
+            for layer in group.layers:
+                if (layer.index, layer.cache) == (index, cache) and 0 <= part < len(layer.parts):
+                    at = layer.parts[part]
+                    cells = group.block_tokens // group.tokens_per_cell
+                    shape = (group.num_blocks, group.held_heads, cells, at.bytes)
+                    if group.kind == "state":
+                        shape = (*shape[:2], 1, at.bytes)
+                    strides = (at.block_stride, at.head_stride, at.token_stride, 1)
+                    return np.ndarray(shape, np.uint8, self._map(at.region), at.offset, strides)
+        raise Error(f"this rank holds no layer {index} (cache {cache}, part {part})")
+
+    def _map(self, index: int) -> mmap.mmap:
+        region = self.regions[index]
+        if not isinstance(region, HostRegion):
+            raise Error("only host pools have NumPy views; use the tensors that were attached")
+        if index not in self._maps:
+            self._maps[index] = mmap.mmap(region.fd, region.size)
+        return self._maps[index]
+
+    def blocks(self, block_ids: BlockIds, tokens: int, *, final: bool) -> list[worker_pb2.Blocks]:
+        """Checks that the lists hold ``tokens`` tokens, inside the pool, and encodes them."""
+        groups = self.layout.groups
+        nested = len(block_ids) > 0 and hasattr(block_ids[0], "__len__")
+        lists = cast(Sequence[Integers], block_ids if nested else [block_ids] * len(groups))
+        if len(lists) != len(groups) or (len(groups) > 1 and len(block_ids) > 0 and not nested):
+            raise Error(f"block_ids must be one list for each of the pool's {len(groups)} groups")
+        return [
+            _encode(group, ids, tokens if final or group.kind == "full" else 0)
+            for group, ids in zip(groups, lists, strict=True)
+        ]
+
+
+def _encode(group: Group, block_ids: Integers, tokens: int) -> worker_pb2.Blocks:
+    ids = block_ids.tolist() if isinstance(block_ids, np.ndarray) else block_ids
+    span = group.block_tokens * group.dcp_size
+    needed = min(tokens, 1) if group.kind == "state" else -(-tokens // span)
+    if len(ids) < needed:
+        raise Error(f"{tokens} tokens need {needed} block ids, but {len(ids)} were given")
+    try:
+        if len(ids) and not 0 <= min(ids) <= max(ids) < group.num_blocks:
+            outside = next(block for block in ids if not 0 <= block < group.num_blocks)
+            raise Error(f"block id {outside} is outside the pool of {group.num_blocks} blocks")
+        return worker_pb2.Blocks(ids=ids if group.kind == "state" else ids[:needed])
+    except (TypeError, ValueError) as error:
+        raise Error(f"block ids must be integers: {error}") from None

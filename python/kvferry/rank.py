@@ -1,0 +1,419 @@
+"""A worker process's handle on its sidecar.
+
+Every offer gets one `Released` and every load one `Outcome`, whatever happens to the sidecar. Only
+`attach`, `Rank.close` and a future's `result` block.
+"""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from kvferry.admin import SocketPath
+from kvferry.errors import Error
+from kvferry.layout import Layout, PoolLayout
+from kvferry.link import Link, Unavailable
+from kvferry.outcome import Outcome, Released, pending_outcome
+from kvferry.pool import BlockIds, Pool, Region
+from kvferry.ticket import MAX_TOKENS, Integers, encode_ticket, prompt_digest, ticket_tokens
+from kvferry.v1 import worker_pb2 as pb
+
+logger = logging.getLogger("kvferry")
+
+# Messages that may wait for a sidecar that has stopped reading.
+_MAX_BACKLOG = 1 << 16
+_MAX_EXTRA_BYTES = 1 << 20
+_MAX_MESSAGE_BYTES = 16 << 20
+# Mapping a large pool takes a while, however soon the sidecar answered.
+_ATTACH_SECONDS = 30.0
+_RETRY_SECONDS = 0.05
+
+
+def attach(
+    socket: SocketPath,
+    *,
+    engine_id: str,
+    role: str | None = None,
+    model: str,
+    layout: Layout | PoolLayout,
+    num_blocks: int | None = None,
+    on_load_failure: str = "fail",
+    regions: Sequence[Region] | None = None,
+    timeout: float = 10.0,
+) -> Rank:
+    """Attaches one rank to the sidecar at ``socket``, waiting ``timeout`` seconds for it to start.
+
+    ``role`` is ``kv_producer`` or ``kv_consumer``, and ``model`` must identify the weights. A
+    `Layout` needs ``num_blocks``. Without ``regions``, a host pool is allocated.
+    """
+    if isinstance(layout, Layout):
+        if num_blocks is None:
+            raise Error("a Layout needs num_blocks, the number of blocks in the pool")
+        layout = layout.pool(num_blocks)
+    try:
+        request = pb.Attach(
+            engine_id=engine_id,
+            role=role,
+            model=model,
+            on_load_failure=on_load_failure,
+            rank=layout.rank,
+            num_ranks=layout.num_ranks,
+            layout=layout.encode(),
+        )
+    except (TypeError, ValueError) as error:
+        raise Error(f"an argument or a field of the layout is out of range: {error}") from None
+    if role == "kv_both":
+        logger.warning("the role kv_both is deprecated; use kv_producer or kv_consumer")
+    return Rank(os.fspath(socket), Pool(layout, regions), request, timeout)
+
+
+@dataclass
+class _Lease:
+    release: pb.Release
+    num_tokens: int
+    ready_tokens: int
+
+
+@dataclass
+class _Load:
+    future: Future[Outcome]
+    release: pb.Release
+    cached_tokens: int
+    cancelled: bool = False
+
+
+class Rank:
+    """Made by `attach`. Safe to call from any thread. It attaches again after a sidecar restart."""
+
+    def __init__(self, socket: str, pool: Pool, request: pb.Attach, timeout: float) -> None:
+        self._socket = socket
+        self._pool = pool
+        self._request = request
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._leases: dict[str, _Lease] = {}
+        self._loads: dict[str, _Load] = {}
+        self._holds: dict[str, pb.Hold] = {}
+        self._released: list[Released] = []
+        # Tickets that died with a sidecar. The next one is told, so that nobody waits for them.
+        self._unsent: list[pb.Release] = []
+        link = self._first_link(timeout)
+        self._link: Link | None = link
+        #: What tickets should name for this rank: its sidecar's advertised address.
+        self.address = link.address
+        self._thread = threading.Thread(target=self._run, args=(link,), name="kvferry", daemon=True)
+        self._thread.start()
+
+    @property
+    def attached(self) -> bool:
+        """False between the loss of a sidecar and the attachment to the next."""
+        return self._link is not None
+
+    def layer(self, index: int, *, cache: int = 0, part: int = 0) -> npt.NDArray[np.uint8]:
+        """A writable view ``[block, head, token, cell]`` of a host pool's layer."""
+        return self._pool.view(index, cache, part)
+
+    def offer(
+        self,
+        request_id: str,
+        ticket: object,
+        block_ids: BlockIds,
+        token_ids: Integers,
+        context: bytes = b"",
+        ready_tokens: int | None = None,
+        extra: bytes = b"",
+    ) -> None:
+        """Lends blocks to the ticket until `poll_released` names ``request_id``.
+
+        With ``ready_tokens``, only that many tokens are written so far, and `extend` adds the rest.
+        """
+        if self._request.role == "kv_consumer":
+            raise Error("a kv_consumer cannot offer; attach with role kv_producer")
+        tokens = ticket_tokens(ticket)
+        if tokens is None:
+            raise Error("this is not a ticket; make one with kvferry.new_ticket")
+        if len(token_ids) < tokens:
+            raise Error(f"the ticket covers {tokens} tokens, but {len(token_ids)} were given")
+        ready = tokens if ready_tokens is None else ready_tokens
+        _check_part(ready, 0, tokens, extra)
+        offer = pb.Offer(
+            request_id=_checked(request_id),
+            ticket=encode_ticket(ticket),
+            digest=prompt_digest(token_ids, tokens, context),
+            blocks=self._pool.blocks(block_ids, ready, final=ready == tokens),
+            ready_tokens=ready,
+            extra=extra,
+        )
+        lease = _Lease(pb.Release(ticket=offer.ticket, digest=offer.digest), tokens, ready)
+        with self._lock:
+            self._check_new(request_id, self._leases)
+            if self._send(pb.WorkerMessage(offer=offer)):
+                self._leases[request_id] = lease
+            else:
+                cause = "refused" if self._link else "sidecar_lost"
+                self._released.append(Released(request_id, cause, self._why_unsent()))
+                self._release(lease.release)
+
+    def extend(
+        self, request_id: str, block_ids: BlockIds, ready_tokens: int, extra: bytes = b""
+    ) -> None:
+        """Grows a lease. Does nothing if it has ended, which the caller may not have seen yet."""
+        with self._lock:
+            lease = self._leases.get(request_id)
+            if lease is None:
+                return
+            _check_part(ready_tokens, lease.ready_tokens, lease.num_tokens, extra)
+            final = ready_tokens == lease.num_tokens
+            blocks = self._pool.blocks(block_ids, ready_tokens, final=final)
+            lease.ready_tokens = ready_tokens
+            extend = pb.Extend(
+                request_id=request_id, blocks=blocks, ready_tokens=ready_tokens, extra=extra
+            )
+            self._send(pb.WorkerMessage(extend=extend))
+
+    def poll_released(self) -> list[Released]:
+        """The leases that have ended since the last call. Their blocks are the engine's again."""
+        with self._lock:
+            released, self._released = self._released, []
+        return released
+
+    def hold(
+        self,
+        request_id: str,
+        ticket: object,
+        token_ids: Integers | None = None,
+        context: bytes = b"",
+    ) -> None:
+        """Keeps the ticket's leases alive until ``request_id`` is loaded or cancelled.
+
+        With ``token_ids``, `cancel` also releases the ticket, if it was made for that prompt.
+        """
+        about = _about(ticket, token_ids, context)
+        hold = pb.Hold(request_id=_checked(request_id), ticket=about.ticket, digest=about.digest)
+        with self._lock:
+            if len(self._holds) >= _MAX_BACKLOG:
+                del self._holds[next(iter(self._holds))]
+            self._holds[request_id] = hold
+            self._send(pb.WorkerMessage(hold=hold))
+
+    def load(
+        self,
+        request_id: str,
+        ticket: object,
+        block_ids: BlockIds,
+        token_ids: Integers,
+        context: bytes = b"",
+        cached_tokens: int = 0,
+    ) -> Future[Outcome]:
+        """Fetches the ticket's tokens into ``block_ids``, which are lent until the outcome."""
+        if not 0 <= cached_tokens <= MAX_TOKENS:
+            raise Error(f"cached_tokens is {cached_tokens}; it must be 0 to {MAX_TOKENS}")
+        tokens = ticket_tokens(ticket)
+        digest = prompt_digest(token_ids, tokens, context)
+        # A ticket that does not fit this prompt is not the caller's mistake, and moves nothing.
+        covered = tokens if tokens and digest and cached_tokens < tokens else 0
+        request = pb.Load(
+            request_id=_checked(request_id),
+            ticket=encode_ticket(ticket),
+            digest=digest,
+            blocks=self._pool.blocks(block_ids, covered, final=True),
+            cached_tokens=operator.index(cached_tokens),
+        )
+        release = pb.Release(ticket=request.ticket, digest=digest)
+        load = _Load(pending_outcome(), release, min(cached_tokens, tokens or cached_tokens))
+        with self._lock:
+            self._check_new(request_id, self._loads)
+            self._holds.pop(request_id, None)
+            if self._send(pb.WorkerMessage(load=request)):
+                self._loads[request_id] = load
+                return load.future
+            outcome = self._give_up(load, "overloaded" if self._link else "sidecar_lost")
+        load.future.set_result(outcome)
+        return load.future
+
+    def cancel(self, request_id: str) -> None:
+        """Ends a load or a hold. A load's blocks are lent until its future resolves."""
+        with self._lock:
+            hold = self._holds.pop(request_id, None)
+            load = self._loads.get(request_id)
+            if hold is None and (load is None or load.cancelled):
+                return
+            if load is not None:
+                load.cancelled = True
+            if self._link is not None:
+                self._link.send(pb.WorkerMessage(cancel=pb.Cancel(request_id=request_id)))
+            elif hold is not None and hold.digest:
+                self._release(pb.Release(ticket=hold.ticket, digest=hold.digest))
+
+    def release(
+        self, ticket: object, token_ids: Integers | None = None, context: bytes = b""
+    ) -> None:
+        """Ends the ticket's leases. With ``token_ids``, only if it was made for that prompt."""
+        release = _about(ticket, token_ids, context)
+        if token_ids is None or release.digest:
+            with self._lock:
+                self._release(release)
+
+    def close(self) -> None:
+        """Detaches. Returns once every load and lease has ended and the pool is the caller's."""
+        with self._lock:
+            self._closed.set()
+            if self._link is not None:
+                self._link.hang_up()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def __enter__(self) -> Rank:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_new(self, request_id: str, active: dict[str, _Lease] | dict[str, _Load]) -> None:
+        if self._closed.is_set():
+            raise Error("this rank is closed; attach again")
+        if request_id in active:
+            raise Error(f"request id {request_id!r} is already active; wait for it to end")
+
+    def _send(self, message: pb.WorkerMessage) -> bool:
+        if self._link is None or self._link.backlog() >= _MAX_BACKLOG:
+            return False
+        if message.ByteSize() > _MAX_MESSAGE_BYTES:
+            return False
+        self._link.send(message)
+        return True
+
+    def _why_unsent(self) -> str:
+        if self._link is not None:
+            return f"the sidecar has {_MAX_BACKLOG} messages unread, or this one is over 16 MiB"
+        return f"the sidecar at {self._socket} is gone; this rank attaches again when it is back"
+
+    def _release(self, release: pb.Release) -> None:
+        sent = self._send(pb.WorkerMessage(release=release))
+        if not sent and len(self._unsent) < _MAX_BACKLOG:
+            self._unsent.append(release)
+
+    def _give_up(self, load: _Load, reason: str) -> Outcome:
+        if load.release.digest:
+            self._release(load.release)
+        if load.cancelled:
+            return Outcome("cancelled", load.cached_tokens)
+        status = "recompute" if self._request.on_load_failure == "recompute" else "failed"
+        return Outcome(status, load.cached_tokens, reason, self._why_unsent())
+
+    def _connect(self) -> Link:
+        return Link(self._socket, self._pool.regions, self._request, _ATTACH_SECONDS)
+
+    def _first_link(self, timeout: float) -> Link:
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return self._connect()
+            except Unavailable as error:
+                if time.monotonic() >= deadline:
+                    raise Error(
+                        f"no sidecar answered at {self._socket} within {timeout:g} s ({error}); "
+                        f"start one with `kvferry serve --socket {self._socket} --listen HOST:PORT`"
+                    ) from None
+                time.sleep(_RETRY_SECONDS)
+
+    def _run(self, first: Link) -> None:
+        link: Link | None = first
+        while link is not None:
+            for message in link.messages():
+                self._receive(message)
+            with self._lock:
+                self._link = None
+            link.wait_detached()
+            link.close()
+            self._end_all()
+            link = self._attach_again()
+
+    def _receive(self, message: pb.SidecarMessage) -> None:
+        if message.HasField("released"):
+            end = message.released
+            if end.cause == "refused":
+                logger.warning("the offer for %r was refused: %s", end.request_id, end.message)
+            with self._lock:
+                if self._leases.pop(end.request_id, None) is not None:
+                    self._released.append(Released(end.request_id, end.cause, end.message))
+        elif message.HasField("outcome"):
+            got = message.outcome
+            with self._lock:
+                load = self._loads.pop(got.request_id, None)
+            if load is not None:
+                reason, text = got.failure.reason or None, got.failure.message
+                route = got.transport or None, got.fabric or None
+                outcome = Outcome(got.status, got.valid_tokens, reason, text, *route, got.extra)
+                load.future.set_result(outcome)
+
+    def _end_all(self) -> None:
+        with self._lock:
+            closed = self._closed.is_set()
+            for request_id, lease in self._leases.items():
+                self._released.append(
+                    Released(request_id, "released" if closed else "sidecar_lost")
+                )
+                self._release(lease.release)
+            ends = []
+            for load in self._loads.values():
+                load.cancelled |= closed
+                ends.append((load.future, self._give_up(load, "sidecar_lost")))
+            self._leases.clear()
+            self._loads.clear()
+        for future, outcome in ends:
+            future.set_result(outcome)
+
+    def _attach_again(self) -> Link | None:
+        if not self._closed.is_set():
+            logger.warning("lost the sidecar at %s; attaching again", self._socket)
+        pause = _RETRY_SECONDS
+        while not self._closed.wait(pause):
+            try:
+                link = self._connect()
+            except Unavailable:
+                pause = min(pause * 1.1, 0.5)
+                continue
+            except Exception as error:
+                logger.error("cannot attach again to %s: %s", self._socket, error)
+                pause = 2.0
+                continue
+            with self._lock:
+                self._link, self.address = link, link.address
+                for release in self._unsent:
+                    link.send(pb.WorkerMessage(release=release))
+                self._unsent.clear()
+                for hold in self._holds.values():
+                    link.send(pb.WorkerMessage(hold=hold))
+                if self._closed.is_set():
+                    link.hang_up()
+            logger.info("attached again to the sidecar at %s", self._socket)
+            return link
+        return None
+
+
+def _about(ticket: object, token_ids: Integers | None, context: bytes) -> pb.Release:
+    digest = b"" if token_ids is None else prompt_digest(token_ids, ticket_tokens(ticket), context)
+    return pb.Release(ticket=encode_ticket(ticket), digest=digest)
+
+
+def _checked(request_id: str) -> str:
+    if not isinstance(request_id, str) or not request_id:
+        raise Error(f"a request id must be a string that is not empty, not {request_id!r}")
+    return request_id
+
+
+def _check_part(ready: int, least: int, tokens: int, extra: bytes) -> None:
+    if not least <= ready <= tokens:
+        raise Error(f"ready_tokens is {ready}; it must be from {least} to the ticket's {tokens}")
+    if len(extra) > _MAX_EXTRA_BYTES:
+        raise Error(f"extra has {len(extra)} bytes; the limit is {_MAX_EXTRA_BYTES}")

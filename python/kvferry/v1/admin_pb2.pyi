@@ -1,0 +1,86 @@
+from kvferry.v1 import worker_pb2 as _worker_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SidecarStatus(_message.Message):
+    __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined")
+    class Rank(_message.Message):
+        __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes")
+        ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        ON_LOAD_FAILURE_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+        engine_id: str
+        rank: int
+        role: str
+        model: str
+        on_load_failure: str
+        device: str
+        pool_bytes: int
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., device: _Optional[str] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
+    class Lease(_message.Message):
+        __slots__ = ("engine_id", "rank", "request_id", "num_tokens", "ready_tokens", "consumer", "expires_in_ms")
+        ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+        NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        READY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        CONSUMER_FIELD_NUMBER: _ClassVar[int]
+        EXPIRES_IN_MS_FIELD_NUMBER: _ClassVar[int]
+        engine_id: str
+        rank: int
+        request_id: str
+        num_tokens: int
+        ready_tokens: int
+        consumer: str
+        expires_in_ms: int
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., request_id: _Optional[str] = ..., num_tokens: _Optional[int] = ..., ready_tokens: _Optional[int] = ..., consumer: _Optional[str] = ..., expires_in_ms: _Optional[int] = ...) -> None: ...
+    class Load(_message.Message):
+        __slots__ = ("engine_id", "rank", "request_id", "num_tokens", "valid_tokens", "age_ms")
+        ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+        NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        VALID_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        AGE_MS_FIELD_NUMBER: _ClassVar[int]
+        engine_id: str
+        rank: int
+        request_id: str
+        num_tokens: int
+        valid_tokens: int
+        age_ms: int
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., request_id: _Optional[str] = ..., num_tokens: _Optional[int] = ..., valid_tokens: _Optional[int] = ..., age_ms: _Optional[int] = ...) -> None: ...
+    READY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    NIXL_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    ready: bool
+    version: str
+    address: str
+    transport: str
+    nixl: str
+    ranks: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Rank]
+    leases: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Lease]
+    loads: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Load]
+    holds: int
+    slots_in_use: int
+    slots_quarantined: int
+    def __init__(self, ready: bool = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ..., nixl: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[SidecarStatus.Rank, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[SidecarStatus.Lease, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[SidecarStatus.Load, _Mapping]]] = ..., holds: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., slots_quarantined: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,190 @@
+from kvferry.v1 import layout_pb2 as _layout_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ShareMemory(_message.Message):
+    __slots__ = ("version", "regions")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    regions: _containers.RepeatedCompositeFieldContainer[Region]
+    def __init__(self, version: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ("bytes", "host")
+    class Host(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    host: Region.Host
+    def __init__(self, bytes: _Optional[int] = ..., host: _Optional[_Union[Region.Host, _Mapping]] = ...) -> None: ...
+
+class Lifeline(_message.Message):
+    __slots__ = ("token", "refusal", "detached")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    DETACHED_FIELD_NUMBER: _ClassVar[int]
+    token: bytes
+    refusal: str
+    detached: bool
+    def __init__(self, token: _Optional[bytes] = ..., refusal: _Optional[str] = ..., detached: bool = ...) -> None: ...
+
+class WorkerMessage(_message.Message):
+    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release")
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    EXTEND_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    attach: Attach
+    offer: Offer
+    extend: Extend
+    hold: Hold
+    load: Load
+    cancel: Cancel
+    release: Release
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+
+class SidecarMessage(_message.Message):
+    __slots__ = ("attached", "released", "outcome")
+    ATTACHED_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    attached: Attached
+    released: Released
+    outcome: Outcome
+    def __init__(self, attached: _Optional[_Union[Attached, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class Attach(_message.Message):
+    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ON_LOAD_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    token: bytes
+    engine_id: str
+    role: str
+    model: str
+    on_load_failure: str
+    rank: int
+    num_ranks: int
+    layout: _layout_pb2.Layout
+    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ...) -> None: ...
+
+class Attached(_message.Message):
+    __slots__ = ("address",)
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    def __init__(self, address: _Optional[str] = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("request_id", "ticket", "digest", "blocks", "ready_tokens", "extra")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    READY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    ticket: bytes
+    digest: bytes
+    blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
+    ready_tokens: int
+    extra: bytes
+    def __init__(self, request_id: _Optional[str] = ..., ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., ready_tokens: _Optional[int] = ..., extra: _Optional[bytes] = ...) -> None: ...
+
+class Extend(_message.Message):
+    __slots__ = ("request_id", "blocks", "ready_tokens", "extra")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    READY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
+    ready_tokens: int
+    extra: bytes
+    def __init__(self, request_id: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., ready_tokens: _Optional[int] = ..., extra: _Optional[bytes] = ...) -> None: ...
+
+class Hold(_message.Message):
+    __slots__ = ("request_id", "ticket", "digest")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    ticket: bytes
+    digest: bytes
+    def __init__(self, request_id: _Optional[str] = ..., ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("request_id", "ticket", "digest", "blocks", "cached_tokens")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    ticket: bytes
+    digest: bytes
+    blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
+    cached_tokens: int
+    def __init__(self, request_id: _Optional[str] = ..., ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("request_id",)
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    def __init__(self, request_id: _Optional[str] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("ticket", "digest")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    digest: bytes
+    def __init__(self, ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class Released(_message.Message):
+    __slots__ = ("request_id", "cause", "message")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    cause: str
+    message: str
+    def __init__(self, request_id: _Optional[str] = ..., cause: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("request_id", "status", "valid_tokens", "failure", "transport", "fabric", "extra")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    VALID_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    FABRIC_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    status: str
+    valid_tokens: int
+    failure: _layout_pb2.Failure
+    transport: str
+    fabric: str
+    extra: bytes
+    def __init__(self, request_id: _Optional[str] = ..., status: _Optional[str] = ..., valid_tokens: _Optional[int] = ..., failure: _Optional[_Union[_layout_pb2.Failure, _Mapping]] = ..., transport: _Optional[str] = ..., fabric: _Optional[str] = ..., extra: _Optional[bytes] = ...) -> None: ...

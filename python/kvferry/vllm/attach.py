@@ -1,0 +1,90 @@
+"""Attaching a running vLLM worker, with its own KV memory, to the sidecar."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+from kvferry import tensors
+from kvferry.errors import Error
+from kvferry.rank import attach
+from kvferry.vllm.groups import Caches
+from kvferry.vllm.layout import Shard, describe
+from kvferry.vllm.settings import Settings
+from kvferry.vllm.worker import Worker, logger
+
+
+def attach_worker(
+    vllm_config: Any,
+    kv_cache_config: Any,
+    settings: Settings,
+    caches: Caches,
+    kv_caches: Mapping[str, torch.Tensor],
+) -> Worker:
+    # A layer that borrows another's cache is in `kv_caches` too, but has no allocation.
+    allocated = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
+    names = [name for group in caches.groups for name in group.specs if name in allocated]
+    if not names:
+        raise Error("this pipeline stage has no layer with a KV cache; use fewer stages")
+    device = kv_caches[names[0]].device
+    regions, places = tensors.share([kv_caches[name] for name in names])
+    shard = _read_shard(vllm_config, kv_cache_config.num_blocks, device, names)
+    layout, sources = describe(caches, dict(zip(names, places, strict=True)), shard)
+    logger.info("kvferry: attaching to the sidecar at %s", settings.socket)
+    rank = attach(
+        settings.socket,
+        engine_id=vllm_config.kv_transfer_config.engine_id,
+        role=settings.role,
+        model=settings.model,
+        layout=layout,
+        regions=regions,
+        on_load_failure=settings.on_load_failure,
+        timeout=settings.attach_timeout,
+    )
+    logger.info(
+        "kvferry: attached rank %d of %d as %s for the model %r; tickets name %s",
+        layout.rank,
+        layout.num_ranks,
+        settings.role,
+        settings.model,
+        rank.address,
+    )
+    return Worker(rank, caches, sources, partial(tensors.fence, device))
+
+
+def _read_shard(vllm_config: Any, num_blocks: int, device: torch.device, names: list[str]) -> Shard:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    modules = vllm_config.compilation_config.static_forward_context
+    drafter = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    drafts = drafter is not None and drafter is not model
+    sharded = parallel.decode_context_parallel_size > 1
+    text = model.hf_text_config
+    return Shard(
+        device=device.type,
+        num_blocks=num_blocks,
+        layers=model.get_total_num_hidden_layers(),
+        draft_layers=drafter.get_total_num_hidden_layers() if drafter and drafts else 0,
+        kv_heads=model.get_total_num_kv_heads(),
+        head_size=model.get_head_size(),
+        cache_dtype=vllm_config.cache_config.cache_dtype,
+        tp_rank=parallel_state.get_tp_group().rank_in_group,
+        tp_size=parallel.tensor_parallel_size,
+        pp_rank=parallel_state.get_pp_group().rank_in_group,
+        pp_size=parallel.pipeline_parallel_size,
+        dcp_rank=parallel_state.get_dcp_group().rank_in_group if sharded else 0,
+        dcp_interleave=parallel.cp_kv_cache_interleave_size,
+        kernels={name: _kernel(modules[name]) for name in names},
+        channels_first=is_conv_state_dim_first(),
+        mamba_groups=getattr(text, "n_groups", None) or getattr(text, "mamba_n_groups", None),
+    )
+
+
+def _kernel(module: Any) -> str:
+    """Names the code that packs a layer's pages. On CPU that depends on the instruction set."""
+    backend = module.get_attn_backend().get_name()
+    return f"{backend} {module.isa}" if backend == "CPU_ATTN" else str(backend)

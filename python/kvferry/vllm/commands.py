@@ -1,0 +1,59 @@
+"""What the scheduler's half of the connector tells every worker's half, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+#: One list of block ids for each of vLLM's cache groups.
+Blocks = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The tokens that a ticket should cover, and all else that their pages depend on."""
+
+    token_ids: Sequence[int]
+    context: bytes
+
+
+@dataclass(frozen=True)
+class Offer:
+    request_id: str
+    ticket: object
+    prompt: Prompt
+    blocks: Blocks
+
+
+@dataclass(frozen=True)
+class Hold:
+    request_id: str
+    ticket: object
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Load:
+    request_id: str
+    ticket: object
+    prompt: Prompt
+    blocks: Blocks
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Ends a hold or a load, and so releases its ticket."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Release:
+    """Releases a ticket; given a prompt, only one that was made for it."""
+
+    ticket: object
+    prompt: Prompt | None
+
+
+Command = Offer | Hold | Load | Cancel | Release

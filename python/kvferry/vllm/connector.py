@@ -1,0 +1,189 @@
+"""vLLM's connector hooks, each passed to the part that does the job.
+
+vLLM builds one connector in its scheduler and one in each worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request, RequestStatus
+
+from kvferry.errors import Error
+from kvferry.ticket import Ticket
+from kvferry.vllm.commands import Blocks, Command
+from kvferry.vllm.consumer import Consumer
+from kvferry.vllm.groups import read_caches
+from kvferry.vllm.producer import Producer
+from kvferry.vllm.requests import asks_for
+from kvferry.vllm.settings import read_settings
+from kvferry.vllm.worker import Worker, logger
+
+if TYPE_CHECKING:
+    import torch
+
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+@dataclass
+class Step(KVConnectorMetadata):  # type: ignore[misc]
+    commands: list[Command]
+
+
+@dataclass
+class Attached(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    engine_id: str
+    address: str
+
+
+class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """Hands prompts from a prefill engine to a decode engine through kvferry sidecars."""
+
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = read_settings(vllm_config)
+        self._caches = read_caches(vllm_config, kv_cache_config)
+        self._consumer = Consumer(self._caches)
+        self._producer: Producer | None = None
+        self._worker: Worker | None = None
+        self._invalid_blocks: set[int] = set()
+
+    # What vLLM 0.35 asks of a connector. Earlier versions have none of these.
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        return KVCacheAccess.LEGACY_IPC
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: Mapping[tuple[int, int], Attached]
+    ) -> None:
+        if self._producer is None and self._settings.role != "kv_consumer":
+            ranks = [metadata[stage_and_rank] for stage_and_rank in sorted(metadata)]
+            self._producer = Producer(self._caches, ranks[0].engine_id, [r.address for r in ranks])
+
+    def on_new_request(self, request: Request) -> None:
+        if self._producer is not None:
+            self._producer.arrive(request)
+        elif asks_for(request, "do_remote_decode"):
+            logger.warning("kvferry: %r gets no ticket from a kv_consumer", request.request_id)
+        self._consumer.arrive(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._consumer.tokens_to_load(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return tuple(group.index for group in self._caches.groups)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens > 0:
+            self._consumer.load(request, blocks.get_block_ids())
+        else:
+            self._consumer.give_up(request)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        offers = self._producer.take_commands() if self._producer else []
+        return Step(offers + self._consumer.take_commands())
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        for request_id in connector_output.finished_recving or ():
+            self._consumer.load_ended(request_id)
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: Blocks
+    ) -> tuple[bool, Ticket | None]:
+        self._consumer.give_up(request)
+        if self._producer is None:
+            return False, None
+        return self._producer.finish(request, block_ids, completed=request.status in _COMPLETED)
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, Ticket | None]:
+        return self.request_finished_all_groups(request, [block_ids])
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        # The scheduler's process has no use for the model code that this imports.
+        from kvferry.vllm.attach import attach_worker
+
+        if self._worker is not None:
+            raise Error("vLLM replaced its KV cache, but a worker attaches to kvferry only once")
+        self._worker = attach_worker(
+            self._vllm_config, self._kv_cache_config, self._settings, self._caches, kv_caches
+        )
+
+    def get_handshake_metadata(self) -> Attached | None:
+        if self._worker is None:
+            return None
+        return Attached(self._kv_transfer_config.engine_id, self._worker.rank.address)
+
+    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker is not None and isinstance(connector_metadata, Step):
+            self._worker.submit(connector_metadata.commands)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        if self._worker is None:
+            return KVConnectorTransferResults()
+        ends = self._worker.poll()
+        self._invalid_blocks |= ends.invalid_blocks
+        return KVConnectorTransferResults(
+            finished_sending=ends.released,
+            finished_recving=ends.received,
+            failed_recving=ends.failed,
+        )
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        invalid, self._invalid_blocks = self._invalid_blocks, set()
+        return invalid
+
+    def shutdown(self) -> None:
+        if self._worker is not None:
+            self._worker.rank.close()
+
+    # Transfers run in the sidecar, so the forward pass has nothing to start or to wait for.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass

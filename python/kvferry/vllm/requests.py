@@ -1,0 +1,91 @@
+"""Reading vLLM's requests: their kinship, and the identity of their prompts."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from kvferry.vllm.commands import Prompt
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+_CHILD = re.compile(r"([0-9]{1,7})_(.+)", re.DOTALL)
+# Clients choose the middle of an id, so only its ends are read. vLLM may add 8 random digits.
+_PROMPT_INDEX = re.compile(r"cmpl-.*-([0-9]{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Kin:
+    """A request's place among those made by one HTTP request, which all share one ticket."""
+
+    #: What the ``n`` samples of one prompt have in common.
+    parent: str
+    #: Which sample this is, or None if ``n`` is 1.
+    child: int | None
+    #: Which of a list of prompts this is. vLLM returns only the first one's ticket.
+    prompt_index: int
+
+    @classmethod
+    def of(cls, request_id: str) -> Kin:
+        child = _CHILD.fullmatch(request_id)
+        parent = child[2] if child else request_id
+        prompt = _PROMPT_INDEX.fullmatch(parent)
+        return cls(parent, int(child[1]) if child else None, int(prompt[1]) if prompt else 0)
+
+    @property
+    def first_child_id(self) -> str:
+        return f"0_{self.parent}"
+
+
+def asks_for(request: Request, flag: str) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(flag))
+
+
+def prompt_of(request: Request, num_tokens: int) -> Prompt:
+    """The first ``num_tokens`` of the prompt, or all of it if it is shorter."""
+    num_tokens = min(num_tokens, request.num_prompt_tokens)
+    lora = request.lora_request
+    context = {
+        "salt": request.cache_salt,
+        "lora": lora and [lora.lora_name, lora.lora_path],
+        "media": [
+            [item.identifier, item.mm_position.offset, item.mm_position.length]
+            for item in request.mm_features
+            if item.mm_position.offset < num_tokens
+        ],
+        "embeds": None,
+    }
+    if request.prompt_embeds is not None:
+        embeds = request.prompt_embeds[:num_tokens].detach().cpu().contiguous()
+        context["embeds"] = hashlib.sha256(embeds.view(torch.uint8).numpy()).hexdigest()
+    present = {key: value for key, value in context.items() if value}
+    encoded = json.dumps(present).encode() if present else b""
+    return Prompt(request.all_token_ids[:num_tokens], encoded)
+
+
+def stop_after(request: Request, num_tokens: int) -> bool:
+    """Makes the engine compute exactly ``num_tokens`` of the prompt. False if it cannot."""
+    wants_every_token = request.sampling_params.prompt_logprobs is not None
+    cuts_media = any(
+        item.mm_position.offset + item.mm_position.length > num_tokens
+        for item in request.mm_features
+    )
+    if wants_every_token or cuts_media:
+        return False
+    for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+        if (value := getattr(request, name)) is not None:
+            setattr(request, name, value[:num_tokens])
+    del request._all_token_ids[num_tokens:]
+    request.num_prompt_tokens = num_tokens
+    request.max_tokens = 1
+    # A hash may cover the tokens that were cut.
+    request.block_hashes.clear()
+    request.update_block_hashes()
+    return True

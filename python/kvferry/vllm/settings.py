@@ -1,0 +1,72 @@
+"""The connector's settings, and the engine settings that it cannot serve."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kvferry.errors import Error
+
+_KEYS = ("socket", "model", "attach_timeout")
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str
+    #: Names the weights. Prefill and decode must agree.
+    model: str
+    attach_timeout: float
+    role: str
+    on_load_failure: str
+
+
+def read_settings(vllm_config: Any) -> Settings:
+    _refuse_unsupported(vllm_config)
+    transfer = vllm_config.kv_transfer_config
+    extra = transfer.kv_connector_extra_config
+    if unknown := sorted(set(extra) - set(_KEYS)):
+        raise Error(f"kv_connector_extra_config has {unknown}; kvferry knows {', '.join(_KEYS)}")
+    socket = extra.get("socket")
+    if not isinstance(socket, str) or not socket:
+        raise Error(
+            'kv_connector_extra_config needs "socket": the path given to `kvferry serve --socket`'
+        )
+    model = extra["model"] if "model" in extra else _name_weights(vllm_config.model_config)
+    if not isinstance(model, str) or not model:
+        raise Error(f'"model" in kv_connector_extra_config is {model!r}; it must be a name')
+    timeout = extra.get("attach_timeout", 60)
+    if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
+        raise Error(f'"attach_timeout" is {timeout!r}; it must be a number of seconds')
+    return Settings(socket, model, timeout, transfer.kv_role, transfer.kv_load_failure_policy)
+
+
+def _refuse_unsupported(vllm_config: Any) -> None:
+    device = vllm_config.device_config.device_type
+    if device not in ("cpu", "cuda"):
+        raise Error(f"kvferry maps KV caches on cpu and cuda devices, not on {device}")
+    if vllm_config.model_config.enable_sleep_mode:
+        raise Error("sleep mode remaps the pages that kvferry shares; remove --enable-sleep-mode")
+    if vllm_config.parallel_config.prefill_context_parallel_size > 1:
+        raise Error(
+            "kvferry does not support prefill context parallelism; "
+            "remove --prefill-context-parallel-size"
+        )
+    if vllm_config.model_config.runner_type != "generate":
+        raise Error("kvferry hands prompts to a decode engine, so it needs --runner generate")
+
+
+def _name_weights(model_config: Any) -> str:
+    """The model's source, and the settings that change its keys and values."""
+    # A model in object storage is copied to a folder with a random name, which `model` then holds.
+    name = str(model_config.model_weights or model_config.model)
+    if revision := getattr(model_config.revision, "resolved", model_config.revision):
+        name += f"@{revision}"
+    if model_config.quantization:
+        name += f" {model_config.quantization}"
+    if rope := getattr(model_config.hf_text_config, "rope_parameters", None):
+        described = json.dumps(rope, sort_keys=True, default=str).encode()
+        name += f" rope={hashlib.sha256(described).hexdigest()[:8]}"
+    return name

@@ -1,0 +1,30 @@
+//! The `Admin` service. It is served on the Unix socket only.
+
+use std::sync::Arc;
+
+use tonic::{Request, Response};
+
+use super::status;
+use crate::{
+    node::Node,
+    wire::{self, pb},
+};
+
+pub(super) struct Service(pub Arc<Node>);
+
+#[tonic::async_trait]
+impl pb::admin_server::Admin for Service {
+    async fn ping(&self, _: Request<pb::Empty>) -> tonic::Result<Response<pb::Empty>> {
+        Ok(Response::new(pb::Empty {}))
+    }
+
+    async fn status(&self, _: Request<pb::Empty>) -> tonic::Result<Response<pb::SidecarStatus>> {
+        Ok(Response::new(self.0.status()))
+    }
+
+    async fn release(&self, request: Request<pb::Release>) -> tonic::Result<Response<pb::Empty>> {
+        let (ticket, release) = wire::ticket_release(request.get_ref()).map_err(status)?;
+        self.0.release(&ticket, release).await.map_err(status)?;
+        Ok(Response::new(pb::Empty {}))
+    }
+}

@@ -1,0 +1,121 @@
+//! A rank's lifeline: it brings the pool, and carries the word that the pool is no longer touched.
+//!
+//! That word is sent only after the memory has been dropped, by whoever came to own it.
+
+use std::{
+    collections::HashMap,
+    os::fd::{AsFd, OwnedFd},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use tokio::{sync::oneshot, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    memory::{Mapping, Memory},
+    wire::{
+        lifeline::{Lifeline, WORKER_VERSION},
+        pb::{self, lifeline::Message as Say},
+    },
+};
+
+/// How long a worker has for each step of attaching.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+/// Pages that this does not reach are faulted in by their first load.
+const PREFAULT_TIME: Duration = Duration::from_secs(3);
+
+/// A pool that waits for its `Attach`.
+pub(super) struct Claim {
+    pub memory: Memory,
+    /// Cancelled when the rank dies or hangs up.
+    pub gone: CancellationToken,
+    /// Drop it once the memory has been dropped.
+    pub unmapped: oneshot::Sender<()>,
+}
+
+/// Pools by token. There is at most one for each open lifeline.
+#[derive(Default)]
+pub(super) struct Shared(Mutex<HashMap<Bytes, Claim>>);
+
+impl Shared {
+    pub fn claim(&self, token: &[u8]) -> Option<Claim> {
+        self.0.lock().remove(token)
+    }
+
+    pub async fn serve(&self, lifeline: Lifeline) {
+        let say = |message| pb::Lifeline { message: Some(message) };
+        let (memory, pidfd) = match receive_pool(&lifeline).await {
+            Ok(received) => received,
+            Err(None) => return,
+            Err(Some(why)) => {
+                tracing::warn!("refused a pool: {why:?}");
+                return drop(lifeline.send(&say(Say::Refusal(why)), &[]).await);
+            }
+        };
+        let token = Bytes::copy_from_slice(&rand::random::<[u8; 16]>());
+        let (gone, (unmapped, mut is_unmapped)) = (CancellationToken::new(), oneshot::channel());
+        self.0.lock().insert(token.clone(), Claim { memory, gone: gone.clone(), unmapped });
+        let hangs_up = async {
+            lifeline.send(&say(Say::Token(token.clone())), &[pidfd.as_fd()]).await.ok();
+            drop(pidfd);
+            lifeline.receive::<pb::ShareMemory>().await.ok();
+        };
+        let never_claimed = async {
+            tokio::time::sleep(PATIENCE).await;
+            if !self.0.lock().contains_key(&token) {
+                std::future::pending::<()>().await;
+            }
+        };
+        let still_mapped = tokio::select! {
+            () = hangs_up => true,
+            () = never_claimed => true,
+            _ = &mut is_unmapped => false,
+        };
+        if still_mapped {
+            gone.cancel();
+            let unclaimed = self.claim(&token);
+            tokio::task::spawn_blocking(move || drop(unclaimed));
+            is_unmapped.await.ok();
+        }
+        lifeline.send(&say(Say::Detached(true)), &[]).await.ok();
+    }
+}
+
+/// The rank's memory and our pidfd, or the refusal to send, if there is anyone to send it to.
+async fn receive_pool(lifeline: &Lifeline) -> Result<(Memory, OwnedFd), Option<String>> {
+    let received = timeout(PATIENCE, lifeline.receive()).await.map_err(|_| None)?;
+    let received = received.map_err(|error| format!("cannot read ShareMemory: {error}"))?;
+    let (request, fds) = received.ok_or(None)?;
+    let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).map_err(|error| {
+        format!("the sidecar cannot open its pidfd ({error}); it needs Linux 5.3")
+    })?;
+    let memory = tokio::task::spawn_blocking(move || map(request, fds)).await;
+    Ok((memory.map_err(|error| error.to_string())??, pidfd))
+}
+
+fn map(request: pb::ShareMemory, fds: Vec<OwnedFd>) -> Result<Memory, String> {
+    if request.version != WORKER_VERSION {
+        return Err(format!(
+            "the worker protocol version differs: the client speaks {} and the sidecar speaks \
+             {WORKER_VERSION}; upgrade the older one",
+            request.version
+        ));
+    }
+    let (regions, deadline) = (request.regions.len(), Instant::now() + PREFAULT_TIME);
+    if regions == 0 || regions != fds.len() {
+        return Err(format!("{regions} regions came with {} memfds; send one for each", fds.len()));
+    }
+    let mappings = request.regions.iter().zip(fds).enumerate().map(|(index, (region, fd))| {
+        let mapping = match region.memory {
+            Some(pb::region::Memory::Host(_)) => Mapping::shared(fd, region.bytes),
+            None => return Err(format!("region {index} is of a kind that this sidecar lacks")),
+        };
+        let mapping = mapping.map_err(|error| format!("cannot map region {index}: {error}"))?;
+        mapping.prefault(deadline);
+        Ok(mapping)
+    });
+    Ok(Memory::host(mappings.collect::<Result<_, _>>()?))
+}

@@ -1,0 +1,82 @@
+//! The two Unix sockets. A stale file does not block a start, and a live one is never stolen.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{fd::OwnedFd, unix::fs::FileTypeExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use rustix::{
+    io::Errno,
+    net::{self, SocketAddrUnix, SocketFlags},
+};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    net::UnixListener,
+};
+
+use crate::wire::lifeline::{self, Lifeline};
+
+/// Removes its files when dropped.
+pub struct Sockets {
+    pub(super) grpc: UnixListener,
+    lifelines: AsyncFd<OwnedFd>,
+    paths: [PathBuf; 2],
+}
+
+impl Sockets {
+    pub fn bind(path: &Path) -> anyhow::Result<Self> {
+        let paths = [path.to_owned(), lifeline::path(path)];
+        let address = SocketAddrUnix::new(&paths[1]).with_context(|| {
+            format!("--socket {} is too long; a socket's path may have 103 bytes", path.display())
+        })?;
+        let folder =
+            path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let cannot =
+            || format!("cannot create --socket {}; choose a writable folder", path.display());
+        fs::create_dir_all(folder).with_context(cannot)?;
+        // Held until both are bound, so that of two sidecars starting at once only one wins.
+        let lock = File::open(folder).with_context(cannot)?;
+        lock.lock().with_context(cannot)?;
+        for path in &paths {
+            remove_if_stale(path)?;
+        }
+        let grpc = UnixListener::bind(path).with_context(cannot)?;
+        let lifelines = lifeline::socket()?;
+        net::bind(&lifelines, &address).with_context(cannot)?;
+        net::listen(&lifelines, 1024)?;
+        Ok(Self { grpc, lifelines: crate::transport::watch(lifelines)?, paths })
+    }
+
+    pub(super) async fn accept_lifeline(&self) -> io::Result<Lifeline> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let accept = |listener: &OwnedFd| Ok(net::accept_with(listener, flags)?);
+        Lifeline::new(self.lifelines.async_io(Interest::READABLE, accept).await?)
+    }
+}
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        for path in &self.paths {
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
+fn remove_if_stale(path: &Path) -> anyhow::Result<()> {
+    let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
+    if !found.file_type().is_socket() {
+        bail!("{} exists and is not a socket; move it, or choose another --socket", path.display());
+    }
+    // Any other answer, even "wrong kind of socket", comes from a listener, frozen or not.
+    match net::connect(lifeline::socket()?, &SocketAddrUnix::new(path)?) {
+        Err(Errno::CONNREFUSED) => fs::remove_file(path)
+            .with_context(|| format!("cannot remove the stale socket {}", path.display())),
+        _ => bail!(
+            "{} is in use by a running sidecar; stop that one, or choose another --socket",
+            path.display()
+        ),
+    }
+}

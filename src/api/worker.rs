@@ -1,0 +1,87 @@
+//! The `Worker` service: one stream for each rank.
+
+use std::sync::Arc;
+
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::lifeline::{Claim, PATIENCE, Shared};
+use crate::{
+    node::{self, AttachError, Attachment, Node, Outbox},
+    wire::pb::{self, sidecar_message::Message as Say, worker_message::Message as Said},
+};
+
+#[derive(Clone)]
+pub(super) struct Service {
+    pub node: Arc<Node>,
+    pub shared: Arc<Shared>,
+}
+
+#[tonic::async_trait]
+impl pb::worker_server::Worker for Service {
+    type AttachStream = ReceiverStream<tonic::Result<pb::SidecarMessage>>;
+
+    async fn attach(
+        &self,
+        request: Request<Streaming<pb::WorkerMessage>>,
+    ) -> tonic::Result<Response<Self::AttachStream>> {
+        let ((outbox, answers), service) = (node::outbox(), self.clone());
+        // A task of its own, because this call is dropped if the worker dies, and detaching must not be.
+        tokio::spawn(async move {
+            if let Err(status) = service.serve(request.into_inner(), &outbox).await {
+                tracing::warn!("a worker's stream ends: {:?}", status.message());
+                outbox.try_send(Err(status)).ok();
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(answers)))
+    }
+}
+
+impl Service {
+    async fn serve(
+        &self,
+        mut inbound: Streaming<pb::WorkerMessage>,
+        outbox: &Outbox,
+    ) -> tonic::Result<()> {
+        let first = timeout(PATIENCE, inbound.message()).await.unwrap_or(Ok(None))?;
+        let Some(Said::Attach(request)) = first.and_then(|first| first.message) else {
+            return Err(Status::invalid_argument("the first message must be Attach"));
+        };
+        let Claim { memory, gone, unmapped } =
+            self.shared.claim(&request.token).ok_or_else(|| {
+                Status::not_found(
+                    "the token is unknown; share the pool on SOCKET.mem first, and keep it open",
+                )
+            })?;
+        let attachment =
+            self.node.attach(request, memory, outbox.clone()).await.map_err(refusal)?;
+        let address = self.node.settings().advertise.to_string();
+        let attached = Some(Say::Attached(pb::Attached { address }));
+        outbox.try_send(Ok(pb::SidecarMessage { message: attached })).ok();
+        let result = gone.run_until_cancelled(listen(&attachment, inbound)).await;
+        attachment.detach().await;
+        drop(unmapped);
+        result.unwrap_or(Ok(()))
+    }
+}
+
+async fn listen(
+    attachment: &Attachment,
+    mut inbound: Streaming<pb::WorkerMessage>,
+) -> tonic::Result<()> {
+    while let Some(message) = inbound.message().await? {
+        attachment.handle(message).await.map_err(Status::invalid_argument)?;
+    }
+    Ok(())
+}
+
+fn refusal(error: AttachError) -> Status {
+    let code = match error {
+        AttachError::Invalid(_) => tonic::Code::InvalidArgument,
+        AttachError::Taken(_) => tonic::Code::AlreadyExists,
+        AttachError::NoRoom(_) => tonic::Code::ResourceExhausted,
+        AttachError::Draining => tonic::Code::Unavailable,
+    };
+    Status::new(code, error.to_string())
+}

@@ -1,0 +1,65 @@
+//! `kvferry status`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use crate::{client, wire::pb::SidecarStatus};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The sidecar's Unix socket
+    #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
+    socket: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let status = client::status(&args.socket).await?;
+    let mut out = io::stdout().lock();
+    match args.json {
+        true => writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?,
+        false => describe(&mut out, &status)?,
+    }
+    Ok(if status.ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(out: &mut impl Write, status: &SidecarStatus) -> io::Result<()> {
+    let SidecarStatus { version, address, transport, nixl, ranks, leases, loads, .. } = status;
+    let state = if status.ready { "ready" } else { "draining" };
+    writeln!(out, "kvferry {version} at {address}: {state}")?;
+    writeln!(out, "transport {transport}; NIXL: {nixl}")?;
+    writeln!(
+        out,
+        "slots: {} in use, {} quarantined",
+        status.slots_in_use, status.slots_quarantined
+    )?;
+    writeln!(out, "ranks: {}", ranks.len())?;
+    for rank in ranks {
+        let (engine, model, mib) =
+            (&rank.engine_id, &rank.model, rank.pool_bytes as f64 / 1048576.0);
+        writeln!(
+            out,
+            "  {engine:?} rank {}: {} of {model:?}, {mib:.1} MiB on {}",
+            rank.rank, rank.role, rank.device
+        )?;
+    }
+    writeln!(out, "leases: {}", leases.len())?;
+    for lease in leases {
+        let (ready, tokens, left) =
+            (lease.ready_tokens, lease.num_tokens, lease.expires_in_ms as f64 / 1e3);
+        write!(out, "  {:?} of {:?} rank {}: ", lease.request_id, lease.engine_id, lease.rank)?;
+        writeln!(out, "{ready} of {tokens} tokens ready, expires in {left:.1} s")?;
+    }
+    writeln!(out, "loads: {}, and {} held", loads.len(), status.holds)?;
+    for load in loads {
+        let (valid, tokens, age) = (load.valid_tokens, load.num_tokens, load.age_ms as f64 / 1e3);
+        write!(out, "  {:?} of {:?} rank {}: ", load.request_id, load.engine_id, load.rank)?;
+        writeln!(out, "{valid} of {tokens} tokens after {age:.1} s")?;
+    }
+    Ok(())
+}

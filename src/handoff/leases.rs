@@ -1,0 +1,478 @@
+//! A producer sidecar's leases, and the sessions that load them.
+//!
+//! Offers, opens and releases meet in any order. Each offer yields exactly one [`Effect::End`].
+//! Each open yields a [`Effect::Fail`], or an [`Effect::Accept`] that one `Fail` may follow. All
+//! leases of one ticket on this sidecar end together: a ticket that lacks a rank is useless.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Cause, Consumer, Digest, EngineId, Failure, Key, Reason, TicketId,
+    spent::{Memory, Spent},
+};
+use crate::layout::Tokens;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LeaseId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub u64);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub ttl: Duration,
+    pub max_age: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub key: Key,
+    pub rank: u32,
+    pub digest: Digest,
+    pub num_tokens: Tokens,
+    pub ready: Tokens,
+}
+
+#[derive(Clone, Debug)]
+pub struct Open {
+    pub key: Key,
+    pub digest: Digest,
+    pub num_tokens: Tokens,
+    /// How many leases to wait for.
+    pub ranks: u32,
+    pub consumer: Consumer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// Somebody holding the ticket ends it, if the digest (where given) matches.
+    Ticket(Option<Digest>),
+    /// A load failed or was cancelled. Loads of its engine that are running may finish.
+    GaveUp(Digest, Consumer),
+    /// A rank had it all cached. The other ranks of its engine may still come.
+    Unneeded(Digest, Consumer),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Stop reading the lease's blocks, then tell its rank.
+    End {
+        lease: LeaseId,
+        cause: Cause,
+        message: &'static str,
+    },
+    /// The session may read these leases, which are in order of rank.
+    Accept {
+        session: SessionId,
+        leases: Vec<LeaseId>,
+        ready: Tokens,
+    },
+    /// Every lease of the session now has this many tokens ready.
+    Ready {
+        session: SessionId,
+        ready: Tokens,
+    },
+    Fail {
+        session: SessionId,
+        failure: Failure,
+    },
+}
+
+/// A live lease, for `status`.
+pub struct LeaseView<'a> {
+    pub lease: LeaseId,
+    pub num_tokens: Tokens,
+    pub ready: Tokens,
+    pub consumer: Option<&'a EngineId>,
+    pub expires: Instant,
+}
+
+/// One ticket's leases on this sidecar.
+struct Handoff {
+    engine: EngineId,
+    digest: Digest,
+    num_tokens: Tokens,
+    /// By rank, each with its ready tokens.
+    leases: BTreeMap<u32, (LeaseId, Tokens)>,
+    expires: Instant,
+    /// No renewal reaches past this.
+    limit: Instant,
+    /// The one engine that may load, and its number of ranks.
+    consumer: Option<(EngineId, u32)>,
+    /// Consumer ranks that have had their one turn.
+    started: BTreeSet<u32>,
+    running: BTreeSet<SessionId>,
+    unneeded: bool,
+    given_up: bool,
+}
+
+impl Handoff {
+    fn ready(&self) -> Tokens {
+        self.leases.values().map(|(_, ready)| *ready).min().unwrap_or_default()
+    }
+
+    fn is_bound_elsewhere(&self, consumer: &Consumer) -> bool {
+        self.consumer.as_ref().is_some_and(|(engine, _)| *engine != consumer.engine)
+    }
+
+    /// Gives a consumer rank its turn, unless it has had it.
+    fn start(&mut self, consumer: &Consumer) -> bool {
+        self.consumer.get_or_insert_with(|| (consumer.engine.clone(), consumer.num_ranks));
+        self.started.insert(consumer.rank)
+    }
+
+    fn finished(&self) -> Option<Cause> {
+        let all_came = self.consumer.as_ref().is_some_and(|c| self.started.len() >= c.1 as usize);
+        let cause = if self.given_up || self.unneeded { Cause::Released } else { Cause::Loaded };
+        (self.running.is_empty() && (all_came || self.given_up)).then_some(cause)
+    }
+}
+
+struct Session {
+    open: Open,
+    /// Set while it waits for the offer.
+    deadline: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Expiry(TicketId),
+    Wait(SessionId),
+}
+
+pub struct Leases {
+    timing: Timing,
+    /// The number of attached ranks that may offer, by engine.
+    engines: BTreeMap<EngineId, usize>,
+    handoffs: BTreeMap<TicketId, Handoff>,
+    sessions: BTreeMap<SessionId, Session>,
+    waiting: BTreeSet<(TicketId, SessionId)>,
+    timers: BTreeSet<(Instant, Timer)>,
+    spent: Spent,
+    effects: VecDeque<Effect>,
+}
+
+impl Leases {
+    pub fn new(timing: Timing) -> Self {
+        Self {
+            timing,
+            engines: BTreeMap::new(),
+            handoffs: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            waiting: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            spent: Spent::default(),
+            effects: VecDeque::new(),
+        }
+    }
+
+    /// The next thing to do. Drain it after every other call.
+    pub fn poll(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    /// When [`Self::tick`] next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timers.first().map(|(when, _)| *when)
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        while let Some(&(_, timer)) = self.timers.first().filter(|(when, _)| *when <= now) {
+            match timer {
+                Timer::Expiry(id) => self.end(id, Cause::Expired),
+                Timer::Wait(session) => {
+                    let ttl = self.timing.ttl;
+                    let failure = gone(format!("was not offered by all its ranks within {ttl:?}"));
+                    self.close(session, false);
+                    self.effects.push_back(Effect::Fail { session, failure });
+                }
+            }
+        }
+    }
+
+    pub fn attach(&mut self, engine: EngineId) {
+        *self.engines.entry(engine).or_default() += 1;
+    }
+
+    pub fn detach(&mut self, engine: &EngineId, rank: u32) {
+        let held =
+            |handoff: &Handoff| handoff.engine == *engine && handoff.leases.contains_key(&rank);
+        let ids: Vec<_> =
+            self.handoffs.iter().filter(|(_, h)| held(h)).map(|(id, _)| *id).collect();
+        ids.into_iter().for_each(|id| self.end(id, Cause::Released));
+        match self.engines.get_mut(engine) {
+            Some(ranks @ 2..) => *ranks -= 1,
+            _ => drop(self.engines.remove(engine)),
+        }
+        // An open that waits for this rank's offer would wait in vain.
+        let waiting = self.sessions.iter().filter(|(_, s)| s.deadline.is_some());
+        let orphans = waiting.filter(|(_, s)| s.open.key.engine == *engine).map(|(id, _)| *id);
+        for session in orphans.collect::<Vec<_>>() {
+            self.close(session, false);
+            let failure = gone(format!("names engine {engine:?}, whose rank {rank} has detached"));
+            self.effects.push_back(Effect::Fail { session, failure });
+        }
+    }
+
+    pub fn offer(&mut self, now: Instant, lease: LeaseId, offer: Offer) {
+        self.tick(now);
+        let id = offer.key.id;
+        let refusal = match (self.spent.get(id), self.handoffs.get(&id)) {
+            (Some(Memory::Ended(Cause::Released)), _) => Some((Cause::Released, "")),
+            (Some(Memory::Ended(_)), _) => {
+                Some((Cause::Refused, "the ticket is spent; mint another"))
+            }
+            (_, Some(known)) if known.leases.contains_key(&offer.rank) => {
+                Some((Cause::Refused, "this rank has already offered the ticket"))
+            }
+            (_, Some(known))
+                if (known.digest, known.num_tokens) != (offer.digest, offer.num_tokens) =>
+            {
+                Some((Cause::Refused, "another rank has offered the ticket for another prompt"))
+            }
+            _ => None,
+        };
+        if let Some((cause, message)) = refusal {
+            return self.effects.push_back(Effect::End { lease, cause, message });
+        }
+        let handoff = self.handoffs.entry(id).or_insert_with(|| Handoff {
+            engine: offer.key.engine,
+            digest: offer.digest,
+            num_tokens: offer.num_tokens,
+            leases: BTreeMap::new(),
+            expires: now,
+            limit: now,
+            consumer: None,
+            started: BTreeSet::new(),
+            running: BTreeSet::new(),
+            unneeded: false,
+            given_up: false,
+        });
+        handoff.leases.insert(offer.rank, (lease, offer.ready));
+        handoff.limit = now + self.timing.max_age;
+        self.restart_ttl(now, id);
+        self.waiters(id).into_iter().for_each(|session| self.decide(now, session));
+        self.spent.take_early(id).into_iter().for_each(|release| self.release(id, release));
+    }
+
+    /// An offer of this ticket could not become a lease, so nobody need wait for one.
+    pub fn refuse(&mut self, id: TicketId, rank: u32) {
+        if !self.handoffs.get(&id).is_some_and(|handoff| handoff.leases.contains_key(&rank)) {
+            self.withdraw(id);
+        }
+    }
+
+    /// Ends a ticket's leases as refused, because one of its ranks has broken the rules.
+    pub fn withdraw(&mut self, id: TicketId) {
+        self.end(id, Cause::Refused);
+    }
+
+    /// Grows a rank's lease, which restarts both its TTL and its age.
+    pub fn extend(&mut self, now: Instant, id: TicketId, rank: u32, ready: Tokens) {
+        self.tick(now);
+        let Some(handoff) = self.handoffs.get_mut(&id) else { return };
+        let before = handoff.ready();
+        let Some(lease) = handoff.leases.get_mut(&rank) else { return };
+        lease.1 = ready;
+        handoff.limit = now + self.timing.max_age;
+        let ready = handoff.ready();
+        if ready > before {
+            self.effects
+                .extend(handoff.running.iter().map(|&session| Effect::Ready { session, ready }));
+        }
+        self.restart_ttl(now, id);
+    }
+
+    pub fn open(&mut self, now: Instant, session: SessionId, open: Open) {
+        self.tick(now);
+        let deadline = now + self.timing.ttl;
+        self.waiting.insert((open.key.id, session));
+        self.timers.insert((deadline, Timer::Wait(session)));
+        self.sessions.insert(session, Session { open, deadline: Some(deadline) });
+        self.decide(now, session);
+    }
+
+    /// Ends a session from the consumer's side. One that is not `done` gives its ticket up.
+    pub fn close(&mut self, session: SessionId, done: bool) {
+        let Some(Session { open, deadline }) = self.forget(session) else { return };
+        match self.handoffs.get_mut(&open.key.id) {
+            Some(handoff) if deadline.is_none() => {
+                handoff.given_up |= !done;
+                self.settle(open.key.id);
+            }
+            _ => self.release(open.key.id, Release::GaveUp(open.digest, open.consumer)),
+        }
+    }
+
+    /// Restarts the TTL. Returns it, or `None` if the ticket is spent.
+    pub fn renew(&mut self, now: Instant, id: TicketId) -> Option<Duration> {
+        self.tick(now);
+        self.restart_ttl(now, id);
+        let spent = matches!(self.spent.get(id), Some(Memory::Ended(_)));
+        (!spent).then_some(self.timing.ttl)
+    }
+
+    pub fn release(&mut self, id: TicketId, release: Release) {
+        match (release, self.handoffs.get_mut(&id)) {
+            (Release::Ticket(None), _) if id.is_derived() => {}
+            (Release::Ticket(None), _) => self.end(id, Cause::Released),
+            (release, None) => {
+                let ends_waits = matches!(release, Release::Ticket(_));
+                self.spent.remember(id, release);
+                for session in if ends_waits { self.waiters(id) } else { Vec::new() } {
+                    self.fail_if_released_early(session);
+                }
+            }
+            (Release::Ticket(Some(digest)), Some(handoff)) => {
+                if digest == handoff.digest {
+                    self.end(id, Cause::Released);
+                }
+            }
+            (Release::GaveUp(digest, by) | Release::Unneeded(digest, by), Some(handoff))
+                if digest != handoff.digest
+                    || handoff.is_bound_elsewhere(&by)
+                    || handoff.started.contains(&by.rank) => {}
+            (Release::GaveUp(..), Some(handoff)) => {
+                handoff.given_up = true;
+                self.settle(id);
+            }
+            (Release::Unneeded(_, by), Some(handoff)) => {
+                handoff.unneeded |= handoff.start(&by);
+                self.settle(id);
+            }
+        }
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = LeaseView<'_>> {
+        self.handoffs.values().flat_map(|handoff| {
+            handoff.leases.values().map(|&(lease, ready)| LeaseView {
+                lease,
+                num_tokens: handoff.num_tokens,
+                ready,
+                consumer: handoff.consumer.as_ref().map(|(engine, _)| engine),
+                expires: handoff.expires,
+            })
+        })
+    }
+
+    /// Accepts or fails a waiting session, unless an offer is still to come.
+    fn decide(&mut self, now: Instant, session: SessionId) {
+        let Some(Session { open, deadline }) = self.sessions.get_mut(&session) else { return };
+        let (id, engine) = (open.key.id, &open.key.engine);
+        let failure = match (self.spent.get(id), self.handoffs.get_mut(&id)) {
+            (Some(Memory::Ended(cause)), _) => ended(*cause),
+            _ if !self.engines.contains_key(engine) => gone(format!(
+                "names engine {engine:?}, which is not attached as a producer at that address"
+            )),
+            (_, None) => return self.fail_if_released_early(session),
+            (_, Some(h)) if (h.digest, h.num_tokens) != (open.digest, open.num_tokens) => {
+                Reason::PromptMismatch.because(
+                    "the ticket was made for another prompt, LoRA, cache salt or image; send each \
+                     request the ticket of its own prefill",
+                )
+            }
+            (_, Some(h)) if h.is_bound_elsewhere(&open.consumer) => {
+                gone("belongs to another engine's load")
+            }
+            (_, Some(h)) if h.given_up => ended(Cause::Released),
+            (_, Some(h)) if h.leases.len() < open.ranks as usize => return,
+            (_, Some(handoff)) => {
+                if !handoff.start(&open.consumer) {
+                    return self.fail(session, gone("has already been used by this rank"));
+                }
+                handoff.running.insert(session);
+                self.waiting.remove(&(id, session));
+                if let Some(deadline) = deadline.take() {
+                    self.timers.remove(&(deadline, Timer::Wait(session)));
+                }
+                let leases = handoff.leases.values().map(|(lease, _)| *lease).collect();
+                self.effects.push_back(Effect::Accept { session, leases, ready: handoff.ready() });
+                return self.restart_ttl(now, id);
+            }
+        };
+        self.fail(session, failure);
+    }
+
+    fn fail_if_released_early(&mut self, session: SessionId) {
+        let Some(Session { open, .. }) = self.sessions.get(&session) else { return };
+        let Some(Memory::Early(releases)) = self.spent.get(open.key.id) else { return };
+        let ends_it = |release: &Release| match release {
+            Release::Ticket(digest) => *digest == Some(open.digest),
+            Release::GaveUp(digest, _) => *digest == open.digest,
+            Release::Unneeded(..) => false,
+        };
+        if releases.iter().any(ends_it) {
+            self.fail(session, ended(Cause::Released));
+        }
+    }
+
+    fn restart_ttl(&mut self, now: Instant, id: TicketId) {
+        let Some(handoff) = self.handoffs.get_mut(&id) else { return };
+        self.timers.remove(&(handoff.expires, Timer::Expiry(id)));
+        handoff.expires = (now + self.timing.ttl).min(handoff.limit);
+        self.timers.insert((handoff.expires, Timer::Expiry(id)));
+    }
+
+    fn settle(&mut self, id: TicketId) {
+        if let Some(cause) = self.handoffs.get(&id).and_then(Handoff::finished) {
+            self.end(id, cause);
+        }
+    }
+
+    fn end(&mut self, id: TicketId, cause: Cause) {
+        if matches!(self.spent.get(id), Some(Memory::Ended(_))) {
+            return;
+        }
+        self.spent.end(id, cause);
+        let mut sessions = self.waiters(id);
+        if let Some(handoff) = self.handoffs.remove(&id) {
+            self.timers.remove(&(handoff.expires, Timer::Expiry(id)));
+            sessions.extend(handoff.running);
+            let message = if cause == Cause::Refused {
+                "an offer or extension of it was refused"
+            } else {
+                ""
+            };
+            let leases = handoff.leases.into_values();
+            self.effects.extend(leases.map(|(lease, _)| Effect::End { lease, cause, message }));
+        }
+        sessions.into_iter().for_each(|session| self.fail(session, ended(cause)));
+    }
+
+    fn fail(&mut self, session: SessionId, failure: Failure) {
+        self.forget(session);
+        self.effects.push_back(Effect::Fail { session, failure });
+    }
+
+    fn forget(&mut self, id: SessionId) -> Option<Session> {
+        let session = self.sessions.remove(&id)?;
+        if let Some(deadline) = session.deadline {
+            self.waiting.remove(&(session.open.key.id, id));
+            self.timers.remove(&(deadline, Timer::Wait(id)));
+        } else if let Some(handoff) = self.handoffs.get_mut(&session.open.key.id) {
+            handoff.running.remove(&id);
+        }
+        Some(session)
+    }
+
+    fn waiters(&self, id: TicketId) -> Vec<SessionId> {
+        let all = (id, SessionId(0))..=(id, SessionId(u64::MAX));
+        self.waiting.range(all).map(|(_, session)| *session).collect()
+    }
+}
+
+fn gone(why: impl std::fmt::Display) -> Failure {
+    Reason::LeaseGone.because(format!("the ticket {why}"))
+}
+
+fn ended(cause: Cause) -> Failure {
+    gone(match cause {
+        Cause::Loaded => "has already been loaded; a ticket is good for one load",
+        Cause::Released => "was released, or its engine detached",
+        Cause::Expired => "has expired; hold it while its request queues, or raise --lease-ttl",
+        Cause::Refused => "was refused by the producer's sidecar, whose log says why",
+    })
+}

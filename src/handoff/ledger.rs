@@ -1,0 +1,89 @@
+//! Who holds which slot.
+//!
+//! A slot with a read in flight is never handed out again, even after its load has ended: NIXL
+//! cannot cancel, so the read may still land. Such a slot is *quarantined*, and keeps counting
+//! against its peer.
+
+use std::collections::BTreeMap;
+
+/// One run of one sidecar. A restart makes a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SidecarId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlotId(pub u32);
+
+struct Holding {
+    peer: SidecarId,
+    owned: bool,
+    reading: bool,
+}
+
+pub struct Ledger {
+    /// A stack, so that the slots in use stay few and stay in cache.
+    free: Vec<SlotId>,
+    taken: BTreeMap<SlotId, Holding>,
+    shares: BTreeMap<SidecarId, usize>,
+}
+
+impl Ledger {
+    pub fn new(slots: impl DoubleEndedIterator<Item = SlotId>) -> Self {
+        Self { free: slots.rev().collect(), taken: BTreeMap::new(), shares: BTreeMap::new() }
+    }
+
+    pub fn share(&self, peer: SidecarId) -> usize {
+        self.shares.get(&peer).copied().unwrap_or(0)
+    }
+
+    /// A peer gets a slot only while it holds fewer than are free. One stuck peer can therefore
+    /// keep half the slots, a second a quarter, and so on, and some are left for the next.
+    pub fn take(&mut self, peer: SidecarId) -> Option<SlotId> {
+        if self.share(peer) >= self.free.len() {
+            return None;
+        }
+        let slot = self.free.pop()?;
+        *self.shares.entry(peer).or_default() += 1;
+        self.taken.insert(slot, Holding { peer, owned: true, reading: false });
+        Some(slot)
+    }
+
+    pub fn begin_read(&mut self, slot: SlotId) {
+        self.update(slot, |holding| holding.reading = true);
+    }
+
+    pub fn end_read(&mut self, slot: SlotId) {
+        self.update(slot, |holding| holding.reading = false);
+    }
+
+    pub fn give_back(&mut self, slot: SlotId) {
+        self.update(slot, |holding| holding.owned = false);
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.taken.values().filter(|holding| holding.owned).count()
+    }
+
+    pub fn quarantined(&self) -> usize {
+        self.taken.len() - self.in_use()
+    }
+
+    /// Whether `peer` could get a slot once all that are in use have come back.
+    pub fn can_serve(&self, peer: SidecarId) -> bool {
+        let stuck = self.taken.values().filter(|h| !h.owned && h.peer == peer).count();
+        stuck < self.free.len() + self.in_use()
+    }
+
+    fn update(&mut self, slot: SlotId, change: impl FnOnce(&mut Holding)) {
+        let Some(holding) = self.taken.get_mut(&slot) else { return };
+        change(holding);
+        if holding.owned || holding.reading {
+            return;
+        }
+        match self.shares.get_mut(&holding.peer) {
+            Some(share @ 2..) => *share -= 1,
+            _ => drop(self.shares.remove(&holding.peer)),
+        }
+        self.taken.remove(&slot);
+        self.free.push(slot);
+    }
+}

@@ -1,0 +1,35 @@
+//! Geometry and the copy planner. Pure: no memory is touched here.
+//!
+//! [`assign`] splits a consumer rank's needs among the producer's ranks. Each [`Share`] defines a
+//! byte stream in token order, a [`Plan`] maps ranges of that stream onto one side's pool as
+//! [`Run`]s, and [`zip`] pairs two lists of runs into [`Move`]s for the host or a GPU to execute.
+
+mod assign;
+mod blocks;
+mod geometry;
+mod overlap;
+mod plan;
+mod runs;
+
+use std::fmt;
+
+pub use assign::{Assignment, Incompatible, Need, Pairing, Source, assign};
+pub use blocks::{BlockId, Blocks, BlocksError};
+pub use geometry::{Dcp, Group, Kind, Layer, LayerId, Layout, LayoutError, Part};
+pub use plan::{Plan, PlanError, Share, Strand};
+pub use runs::{Cursor, Move, Run, zip};
+
+/// A number of tokens, or a position in a prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tokens(pub u32);
+
+impl Tokens {
+    /// The longest prompt.
+    pub const MAX: Self = Self(1 << 24);
+}
+
+impl fmt::Display for Tokens {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

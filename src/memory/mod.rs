@@ -1,0 +1,103 @@
+//! Pools, slots, and executing a plan on them.
+//!
+//! Addresses stay inside this module, and every run is checked against its region before it is
+//! touched. An engine's pages can be reached only through a [`Loan`] that has not been recalled.
+
+mod copy;
+mod host;
+mod loan;
+mod slots;
+mod socket;
+
+use std::{any::Any, fmt, str::FromStr, sync::Arc};
+
+pub use copy::{Holder, copy, zero};
+pub use host::{Mapping, share_new};
+pub use loan::{Loan, Pages, Stream};
+pub use slots::{Reading, Slot, SlotPool, Staging};
+
+use crate::{
+    handoff::{Failure, Reason},
+    layout::{Layout, Run},
+};
+
+/// Where memory lives.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Device {
+    Host,
+    /// By UUID, since ordinals differ between processes.
+    Gpu(Arc<str>),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host => "host",
+            Self::Gpu(uuid) => uuid,
+        })
+    }
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let is_plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
+        match name {
+            "host" => Ok(Self::Host),
+            _ if is_plain && (1..=64).contains(&name.len()) => Ok(Self::Gpu(name.into())),
+            _ => Err("a device is \"host\" or a GPU's UUID".into()),
+        }
+    }
+}
+
+/// A region's place in this process's address space.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub base: usize,
+    pub bytes: u64,
+}
+
+/// Regions on one device, mapped for as long as this lives.
+pub struct Memory {
+    device: Device,
+    spans: Vec<Span>,
+    _backing: Box<dyn Any + Send + Sync>,
+}
+
+impl Memory {
+    pub fn host(mappings: Vec<Mapping>) -> Self {
+        let spans = mappings.iter().map(Mapping::span).collect();
+        Self { device: Device::Host, spans, _backing: Box::new(mappings) }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn region_bytes(&self) -> Vec<u64> {
+        self.spans.iter().map(|span| span.bytes).collect()
+    }
+
+    /// The address of a run's first byte, if all of it lies inside its region.
+    pub(crate) fn locate(&self, run: &Run) -> Result<usize, Failure> {
+        (self.spans.get(run.region as usize))
+            .filter(|span| run.end().is_some_and(|end| end <= span.bytes))
+            .map(|span| span.base + run.offset as usize)
+            .ok_or_else(|| Reason::TransportError.because(format!("{run:?} is outside its pool")))
+    }
+
+    /// [`Self::locate`], for the CPU to use.
+    fn locate_on_host(&self, run: &Run) -> Result<usize, Failure> {
+        match self.device {
+            Device::Host => self.locate(run),
+            Device::Gpu(_) => Err(Reason::DeviceError.because("the CPU cannot reach GPU memory")),
+        }
+    }
+}
+
+/// A rank's KV memory. Its layout fits its regions.
+pub struct Pool {
+    pub layout: Arc<Layout>,
+    pub memory: Memory,
+}

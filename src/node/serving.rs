@@ -1,0 +1,217 @@
+//! The producer's side of sessions and data connections.
+//!
+//! Nothing here waits for a consumer while it holds pages, or without a deadline while it holds a
+//! slot.
+
+use std::{
+    ops::Range,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{Stream, StreamExt, stream::FuturesUnordered};
+use prost::Message;
+use tokio::{
+    sync::mpsc,
+    time::{MissedTickBehavior, interval_at, sleep_until, timeout},
+};
+use tracing::Instrument;
+
+use super::{
+    Mode, Node, SHOWN_ID_CHARS,
+    producer::{Grant, Verdict},
+};
+use crate::{
+    handoff::{Failure, FetchId, Key, Lent, Reason, SidecarId},
+    memory::Slot,
+    transport::{
+        gather,
+        tcp::{Connection, Side},
+    },
+    wire::{
+        self, pb,
+        pb::{consumer_message::Message as Said, producer_message::Message as Say},
+    },
+};
+
+/// Above what a consumer can have in flight: its depth for each of a sidecar's ranks.
+pub(super) const MAX_FETCHES: usize = 4096;
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(5);
+/// Longer than consumers keep an idle peer, so that they close first.
+const IDLE_CONNECTION: Duration = Duration::from_secs(900);
+
+type Outbound = mpsc::Sender<pb::ProducerMessage>;
+
+impl Node {
+    /// Starts serving one session, and returns what it says.
+    pub fn serve_session(
+        self: &Arc<Self>,
+        inbound: impl Stream<Item = pb::ConsumerMessage> + Send + 'static,
+    ) -> mpsc::Receiver<pb::ProducerMessage> {
+        let (outbound, said) = mpsc::channel(2 * MAX_FETCHES);
+        let node = self.clone();
+        tokio::spawn(async move {
+            let mut inbound = pin!(inbound.filter_map(|said| std::future::ready(said.message)));
+            let Ok(Some(Said::Open(open))) = timeout(node.settings.stall, inbound.next()).await
+            else {
+                return;
+            };
+            let request_id = wire::clip(&open.request_id, SHOWN_ID_CHARS);
+            let span = tracing::info_span!("serve", ?request_id);
+            if let Err(failure) =
+                node.session(open, inbound, &outbound).instrument(span.clone()).await
+            {
+                tracing::info!(parent: &span, reason = %failure.reason, "a peer's load ends: {:?}", failure.message);
+                say(&outbound, Say::Failure(failure.into())).ok();
+            }
+        });
+        said
+    }
+
+    async fn session(
+        &self,
+        open: pb::Open,
+        mut inbound: impl Stream<Item = Said> + Unpin,
+        outbound: &Outbound,
+    ) -> Result<(), Failure> {
+        let period = Duration::from_millis(open.heartbeat_ms.into())
+            .min(self.settings.lease.ttl / 3)
+            .max(SHORTEST_HEARTBEAT);
+        let (consumer, open) = (SidecarId(open.sidecar), wire::open(open)?);
+        let ticket = open.key.id;
+        let mut session = self.producer.open(consumer, open)?;
+        let mut heartbeat = interval_at((Instant::now() + period).into(), period);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut granted, mut lent, mut gathering) =
+            (None, Lent::default(), FuturesUnordered::new());
+        loop {
+            let reclaim = lent.deadline();
+            tokio::select! {
+                Ok(()) = session.verdict.changed() => {
+                    let verdict = session.verdict.borrow_and_update().clone();
+                    self.announce(&verdict, granted.is_none(), outbound)?;
+                    granted = verdict.grant;
+                }
+                said = inbound.next() => match (said, &granted) {
+                    (None, _) => return Ok(()),
+                    (Some(Said::Done(_)), Some(_)) => {
+                        session.done = true;
+                        return Ok(());
+                    }
+                    (Some(Said::Renew(_)), Some(_)) => drop(self.producer.renew(ticket)),
+                    (Some(Said::Renew(_)), None) => {}
+                    (Some(Said::Stage(fetch)), Some(grant)) if gathering.len() < MAX_FETCHES => {
+                        gathering.push(self.stage(grant.clone(), fetch));
+                    }
+                    (Some(Said::Confirm(id)), _) => {
+                        let held = lent.confirm(FetchId(id)).is_some();
+                        say(outbound, Say::Confirmed(pb::Confirmed { id, held }))?;
+                    }
+                    _ => return Err(Reason::TransportError.because("a message came out of turn")),
+                },
+                Some(staged) = gathering.next() => {
+                    let (id, slot): (u64, Arc<Slot>) = staged?;
+                    say(outbound, Say::Staged(pb::Staged { id, slot: slot.id().0 }))?;
+                    lent.lend(FetchId(id), slot, Instant::now() + self.settings.stall);
+                }
+                () = async { sleep_until(reclaim.unwrap_or_else(Instant::now).into()).await }, if reclaim.is_some() => {
+                    let slots = lent.reclaim(Instant::now()).len();
+                    tracing::warn!(slots, "took back slots that a peer did not read in time");
+                }
+                _ = heartbeat.tick() => say(outbound, Say::Heartbeat(pb::Heartbeat {}))?,
+            }
+        }
+    }
+
+    fn announce(&self, verdict: &Verdict, first: bool, outbound: &Outbound) -> Result<(), Failure> {
+        if let Some(failure) = &verdict.failure {
+            return Err(failure.clone());
+        }
+        let Some(grant) = &verdict.grant else { return Ok(()) };
+        let is_final = grant.leases.first().filter(|lease| verdict.ready >= lease.num_tokens);
+        let extra = is_final.map(|lease| lease.extra.lock().clone()).unwrap_or_default();
+        let ready = pb::Ready { tokens: verdict.ready.0, extra };
+        if !first {
+            return say(outbound, Say::Ready(ready));
+        }
+        let ranks = || grant.leases.iter().map(|lease| &lease.rank);
+        let sources = ranks().map(|rank| pb::opened::Source {
+            rank: rank.who.rank,
+            model: rank.model.clone(),
+            layout: rank.encoded_layout.clone(),
+            device: rank.station.device.to_string(),
+        });
+        let opened = pb::Opened {
+            session: grant.secret.clone(),
+            sidecar: self.id.0,
+            sources: sources.collect(),
+            ready: Some(ready),
+            tcp: self.settings.mode.allows_tcp(),
+            nixl: ranks().all(|rank| rank.station.agent.is_ok()),
+            rdma_only: self.settings.mode == Mode::Rdma,
+        };
+        say(outbound, Say::Opened(opened))
+    }
+
+    async fn stage(
+        &self,
+        grant: Arc<Grant>,
+        fetch: pb::Fetch,
+    ) -> Result<(u64, Arc<Slot>), Failure> {
+        let (lease, stream) = grant.stream(fetch.source, &fetch.share)?;
+        let slots = &lease.rank.station.staging.send;
+        let slot = Arc::new(slots.take(grant.consumer, self.settings.stall).await?);
+        let (range, target) = (range(&fetch), slot.clone());
+        self.threads.run(async move { gather(&stream, range, target).await }).await?;
+        Ok((fetch.id, slot))
+    }
+
+    /// Serves a data connection until it closes or breaks. Run it on a data thread.
+    pub async fn serve_data(&self, mut connection: Connection) -> Result<(), Failure> {
+        if !self.settings.mode.allows_tcp() {
+            return Err(Reason::TransportError.because("--transport rules tcp out"));
+        }
+        while let Some(request) = connection.next_request(IDLE_CONNECTION).await {
+            let fetch =
+                pb::Fetch::decode(request).map_err(|e| Reason::TransportError.because(e))?;
+            let grant = self.producer.grant(&fetch.session)?;
+            let (lease, stream) = grant.stream(fetch.source, &fetch.share)?;
+            let station = &lease.rank.station;
+            let slots = station.bounce.send.clone();
+            let side = Side { device: station.device.clone(), slots, peer: grant.consumer };
+            connection.send(&wire::data_header(&fetch), range(&fetch), &stream, &side).await?;
+        }
+        Ok(())
+    }
+
+    pub fn serve_renew(&self, request: pb::RenewRequest) -> Result<pb::RenewReply, Failure> {
+        let ttl = self.producer.renew(Key::try_from(request.ticket)?.id);
+        Ok(pb::RenewReply { ttl_ms: ttl.map_or(0, |ttl| (ttl.as_millis() as u64).max(1)) })
+    }
+
+    pub fn serve_release(&self, request: pb::ReleaseRequest) -> Result<pb::ReleaseReply, Failure> {
+        let (key, release) = wire::release(request)?;
+        self.producer.release(key.id, release);
+        Ok(pb::ReleaseReply {})
+    }
+
+    pub fn serve_slots(&self, request: &pb::SlotsRequest) -> Result<pb::SlotsReply, Failure> {
+        wire::check_version(request.version)?;
+        let station = request.device.parse().ok().and_then(|device| self.stations.get(&device));
+        let agent = station.as_ref().and_then(|station| station.agent.as_ref().ok());
+        let agent = agent
+            .ok_or_else(|| Reason::TransportError.because("no NIXL agent serves that device"))?;
+        Ok(agent.slots().into())
+    }
+}
+
+fn range(fetch: &pb::Fetch) -> Range<u64> {
+    fetch.offset..fetch.offset.saturating_add(fetch.bytes)
+}
+
+/// Never waits: a consumer that lets this queue fill has stopped reading.
+fn say(outbound: &Outbound, message: Say) -> Result<(), Failure> {
+    (outbound.try_send(pb::ProducerMessage { message: Some(message) }))
+        .map_err(|_| Reason::PeerLost.because("the consumer's sidecar has stopped listening"))
+}

@@ -1,0 +1,151 @@
+//! Finding and loading NIXL at run time.
+//!
+//! `nixl-sys` aborts the process if a call finds no library or no symbol, so nothing calls it
+//! without a [`Library`], which proves that both are there.
+
+use std::{
+    env, fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
+
+use libloading::os::unix::{Library as Loaded, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
+
+use super::ucx_log;
+
+const NAME: &str = "libnixl_capi.so";
+const WHEELS: [&str; 2] = [".nixl_cu12.mesonpy.libs", ".nixl_cu13.mesonpy.libs"];
+const HOW_TO_GET_IT: &str = "install it with `pip install --no-deps nixl-cu12` (or nixl-cu13), or \
+                             point --nixl-library at libnixl_capi.so";
+/// The youngest calls that we make. A library that has these has the rest.
+const SYMBOLS: [&str; 4] = [
+    "nixl_capi_create_configured_agent",
+    "nixl_capi_create_xfer_req",
+    "nixl_capi_get_xfer_status",
+    "nixl_capi_invalidate_remote_md",
+];
+
+/// NIXL, loaded for the rest of the process's life.
+#[derive(Clone, Debug)]
+pub struct Library {
+    path: PathBuf,
+}
+
+impl Library {
+    /// Loads `explicit` (the library, or a folder that holds it), or else the first found of the
+    /// makers' wheel and the system's library path.
+    pub fn load(explicit: Option<&Path>) -> Result<Self, String> {
+        let path = match explicit {
+            Some(folder) if folder.is_dir() => {
+                (WHEELS.iter().map(|wheel| folder.join(wheel).join(NAME)))
+                    .find(|path| path.exists())
+                    .unwrap_or_else(|| folder.join(NAME))
+            }
+            Some(file) => std::path::absolute(file).unwrap_or_else(|_| file.into()),
+            None => find_wheel().unwrap_or_else(|| NAME.into()),
+        };
+        if has_rdma_device() {
+            // The wheel's own libibverbs loads no vendor's provider, so let the system's win.
+            // SAFETY: loading runs the library's initialisers, which we trust as we do NIXL's.
+            let verbs = unsafe { Loaded::open(Some("libibverbs.so.1"), RTLD_NOW | RTLD_GLOBAL) };
+            std::mem::forget(verbs.ok());
+        }
+        let missing = |why: &dyn std::fmt::Display| {
+            format!("NIXL cannot be loaded from {} ({why}); {HOW_TO_GET_IT}", path.display())
+        };
+        // SAFETY: as above. The operator chose this library, or installed it.
+        let loaded = unsafe { Loaded::open(Some(&path), RTLD_NOW | RTLD_LOCAL) };
+        let loaded = loaded.map_err(|error| missing(&cause(&error)))?;
+        // `nixl-sys` opens it by its bare name, which must now lead to a library that has it all.
+        // SAFETY: as above.
+        let by_name = unsafe { Loaded::open(Some(NAME), RTLD_NOW | RTLD_LOCAL) };
+        let by_name = by_name.map_err(|_| missing(&format!("it is not {NAME}")))?;
+        for symbol in SYMBOLS {
+            // SAFETY: the symbol is only looked up, never used.
+            unsafe { by_name.get::<*const ()>(symbol) }
+                .map_err(|_| missing(&format!("it lacks {symbol}: too old, or not NIXL")))?;
+        }
+        std::mem::forget((loaded, by_name));
+        Ok(Self { path })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Sends UCX's log through ours. UCX is loaded with NIXL's plugin, so call this after that.
+    pub(super) fn watch_ucx(&self) {
+        ucx_log::install();
+    }
+}
+
+fn cause(error: &dyn std::error::Error) -> String {
+    error.source().unwrap_or(error).to_string()
+}
+
+/// Looks in the Python environments around this binary, the active one, and those on `PATH`.
+fn find_wheel() -> Option<PathBuf> {
+    let exe = env::current_exe().ok();
+    let around = exe.iter().flat_map(|exe| exe.ancestors().skip(2).take(2));
+    let mut prefixes: Vec<_> = around.flat_map(|dir| [dir.to_owned(), dir.join(".venv")]).collect();
+    prefixes
+        .extend(["VIRTUAL_ENV", "CONDA_PREFIX"].iter().filter_map(env::var_os).map(PathBuf::from));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let bins = env::split_paths(&path).filter(|bin| bin.is_absolute());
+    prefixes.extend(bins.filter_map(|bin| bin.parent().map(Path::to_owned)));
+    prefixes.extend(env::home_dir().map(|home| home.join(".local")));
+    let pythons = (prefixes.iter().filter_map(|prefix| fs::read_dir(prefix.join("lib")).ok()))
+        .flat_map(|entries| entries.flatten())
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"));
+    pythons
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)))
+        .flat_map(|packages| WHEELS.map(|wheel| packages.join(wheel).join(NAME)))
+        .find(|path| path.exists())
+}
+
+fn has_rdma_device() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// Tunes UCX through its variables, except those that the user has set. Does nothing, and says so,
+/// if the process already has a second thread.
+pub fn prepare_environment(listen: IpAddr, rdma_only: bool) {
+    let mut settings = vec![
+        // The default of 8 KiB makes a system call, and a wake-up, for every 8 KiB.
+        ("UCX_TCP_TX_SEG_SIZE", "256k"),
+        ("UCX_TCP_RX_SEG_SIZE", "256k"),
+        // Each buffer is a segment, and UCX would otherwise allocate them by the hundred.
+        ("UCX_TCP_TX_BUFS_GROW", "8"),
+        ("UCX_TCP_RX_BUFS_GROW", "8"),
+        // A blocking connect to a dead peer would hold up every other peer's reads.
+        ("UCX_TCP_CONN_NB", "y"),
+        ("UCX_LOG_FILE", "stderr"),
+        // UCX would otherwise take over SIGHUP, and freeze on a fault instead of exiting.
+        ("UCX_DEBUG_SIGNO", "0"),
+        ("UCX_HANDLE_ERRORS", "none"),
+    ];
+    if !Path::new("/sys/module/efa").exists() {
+        // With the system's verbs providers installed, this module loads a second libnl and crashes.
+        settings.push(("UCX_MODULES", "^efa"));
+    }
+    if listen.is_loopback() && !has_rdma_device() {
+        // UCX listens on every device that it may use. A sidecar on loopback should stay there.
+        settings.push(("UCX_NET_DEVICES", "lo"));
+    }
+    if rdma_only {
+        settings.push(("UCX_TLS", "^tcp"));
+    }
+    if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        return tracing::warn!("UCX is not tuned, since the process already has threads");
+    }
+    for (name, value) in settings.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
+        // SAFETY: this is the only thread.
+        unsafe { env::set_var(name, value) };
+    }
+}
+
+/// Ends the process without running destructors, since NIXL's crash while its threads run.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}

@@ -1,0 +1,198 @@
+//! Learns which fabric UCX chose, from UCX's own log.
+//!
+//! NIXL does not say, and guessing from the devices would hide the very case that matters: RDMA is
+//! present, cannot reach the peer, and UCX falls back to TCP. UCX does log each interface and each
+//! endpoint's lanes at debug level, so that level is switched on around the calls that make them.
+//! If a later UCX words these lines otherwise, the fabric is `unknown`, and `rdma` refuses it.
+
+use std::{
+    cell::RefCell,
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    fs,
+    sync::{
+        OnceLock,
+        atomic::{AtomicI32, Ordering},
+    },
+};
+
+use libloading::os::unix::{Library, RTLD_NOW};
+use parking_lot::Mutex;
+
+use crate::transport::Fabric;
+
+const LEVEL_ERROR: c_int = 1;
+const LEVEL_WARN: c_int = 2;
+const LEVEL_DEBUG: c_int = 5;
+const HANDLED: c_int = 0;
+const PASS_ON: c_int = 1;
+
+/// The last parameter is a `va_list`, which x86-64 and AArch64 both pass as a pointer.
+type Handler = unsafe extern "C" fn(
+    *const c_char,
+    c_uint,
+    *const c_char,
+    c_int,
+    *const c_void,
+    *const c_char,
+    *mut c_void,
+) -> c_int;
+
+unsafe extern "C" {
+    fn vsnprintf(out: *mut c_char, size: usize, format: *const c_char, args: *mut c_void) -> c_int;
+}
+
+/// UCX's log level, and the level that the user asked for.
+static LEVEL: OnceLock<Option<(&'static AtomicI32, c_int)>> = OnceLock::new();
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
+thread_local! {
+    static CAPTURED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+pub(super) fn install() {
+    LEVEL.get_or_init(|| {
+        let maps = fs::read_to_string("/proc/self/maps").ok()?;
+        let paths = maps.lines().filter_map(|line| line.find('/').map(|at| &line[at..]));
+        let path = paths.into_iter().find(|path| {
+            path.rsplit('/')
+                .next()
+                .is_some_and(|n| n.starts_with("libucs.") || n.starts_with("libucs-"))
+        })?;
+        // SAFETY: the library is already loaded, and is never unloaded. The signature is that of
+        // ucs/debug/log_def.h, and the options begin with the log level (ucs/config/global_opts.h).
+        unsafe {
+            let ucs = Library::open(Some(path), RTLD_NOW).ok()?;
+            let push = *ucs.get::<unsafe extern "C" fn(Handler)>("ucs_log_push_handler").ok()?;
+            let level = AtomicI32::from_ptr(*ucs.get::<*mut c_int>("ucs_global_opts").ok()?);
+            std::mem::forget(ucs);
+            push(handle);
+            Some((level, level.load(Ordering::Relaxed)))
+        }
+    });
+}
+
+unsafe extern "C" fn handle(
+    _file: *const c_char,
+    _line: c_uint,
+    _function: *const c_char,
+    level: c_int,
+    _component: *const c_void,
+    format: *const c_char,
+    args: *mut c_void,
+) -> c_int {
+    let wanted = LEVEL.get().copied().flatten().map_or(LEVEL_WARN, |(_, wanted)| wanted);
+    let capturing = CAPTURED.try_with(|lines| lines.borrow().is_some()).unwrap_or(false);
+    if level < LEVEL_ERROR {
+        return PASS_ON;
+    }
+    if level > wanted && !capturing {
+        return HANDLED;
+    }
+    let mut buffer = [0u8; 1024];
+    // SAFETY: UCX passes a format with its arguments, and the buffer's size is given.
+    unsafe { vsnprintf(buffer.as_mut_ptr().cast(), buffer.len(), format, args) };
+    let line = CStr::from_bytes_until_nul(&buffer).map(CStr::to_string_lossy).unwrap_or_default();
+    match level {
+        _ if level > wanted => {}
+        LEVEL_ERROR | LEVEL_WARN => tracing::warn!(target: "ucx", "{line}"),
+        _ => tracing::info!(target: "ucx", "{line}"),
+    }
+    if capturing {
+        CAPTURED.with_borrow_mut(|lines| lines.get_or_insert_default().push(line.into_owned()));
+    }
+    HANDLED
+}
+
+/// What UCX logged on this thread during a call.
+pub(super) struct Log(Vec<String>);
+
+pub(super) fn capture<T>(call: impl FnOnce() -> T) -> (T, Log) {
+    let Some((level, wanted)) = LEVEL.get().copied().flatten() else {
+        return (call(), Log(Vec::new()));
+    };
+    let _alone = ONE_AT_A_TIME.lock();
+    CAPTURED.set(Some(Vec::new()));
+    level.store(wanted.max(LEVEL_DEBUG), Ordering::Relaxed);
+    let result = call();
+    level.store(wanted, Ordering::Relaxed);
+    (result, Log(CAPTURED.take().unwrap_or_default()))
+}
+
+impl Log {
+    /// The interfaces that were opened, such as `rc_mlx5/mlx5_0:1`.
+    pub fn interfaces(&self) -> Vec<String> {
+        let created = self.0.iter().filter(|line| line.starts_with("created interface["));
+        created
+            .filter_map(|l| Some(l.split_once(" using ")?.1.split(' ').next()?.to_owned()))
+            .collect()
+    }
+
+    /// The fabric of reads on the endpoint that was made, between host or GPU memory at each end.
+    pub fn fabric(&self, gpu_ends: usize) -> Fabric {
+        let (mut bulk, mut messages) = (Vec::new(), None);
+        // ep 0x7f..: lane[1]:  4:cma/memory.0 md[4]  -> addr[4].md[4]/cma/sysdev[255] rma_bw#0
+        for (lane, uses) in
+            self.0.iter().filter_map(|l| l.split_once(": lane[")?.1.split_once("->"))
+        {
+            let Some(interface) = lane.splitn(3, ':').nth(2) else { continue };
+            let fabric = fabric_of(interface);
+            let reaches = match fabric {
+                Fabric::Shm => gpu_ends == 0,
+                Fabric::Nvlink => gpu_ends == 2,
+                Fabric::Unknown | Fabric::Memory => false,
+                Fabric::Rdma | Fabric::Tcp => true,
+            };
+            if reaches && uses.split_whitespace().any(|word| word.starts_with("rma")) {
+                bulk.push(fabric);
+            }
+            if uses.split_whitespace().any(|word| word == "am") {
+                messages = Some(fabric);
+            }
+        }
+        // UCX takes its fastest lane, and with none for reads it emulates them with messages.
+        bulk.into_iter().min().or(messages).unwrap_or(Fabric::Unknown)
+    }
+}
+
+/// The fabric of a UCX interface, named as `TRANSPORT/DEVICE`.
+pub(super) fn fabric_of(interface: &str) -> Fabric {
+    match interface.split('/').next().unwrap_or_default() {
+        "tcp" => Fabric::Tcp,
+        "cma" | "knem" | "xpmem" | "posix" | "sysv" => Fabric::Shm,
+        "cuda_ipc" => Fabric::Nvlink,
+        name if ["rc_", "dc_", "ud_", "srd", "gga_"].iter().any(|p| name.starts_with(p)) => {
+            Fabric::Rdma
+        }
+        _ => Fabric::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn log(lanes: &[(&str, &str)]) -> Log {
+        let line = |(n, (interface, uses)): (usize, &(&str, &str))| {
+            format!(
+                "ep 0x7f43: lane[{n}]:  4:{interface}.0 md[4]   -> addr[4].md[4]/x/sysdev[255] {uses}"
+            )
+        };
+        Log(lanes.iter().enumerate().map(line).collect())
+    }
+
+    #[test]
+    fn the_fabric_is_the_fastest_lane_that_reaches_the_memory() {
+        let one_host = log(&[("tcp/lo", "am keepalive"), ("cma/memory", "rma_bw#0")]);
+        assert_eq!(one_host.fabric(0), Fabric::Shm);
+        assert_eq!(one_host.fabric(2), Fabric::Tcp);
+        let gpus = log(&[("rc_mlx5/mlx5_0:1", "rma#0 am rma_bw#0"), ("cuda_ipc/cuda", "rma_bw#1")]);
+        assert_eq!(gpus.fabric(2), Fabric::Nvlink);
+        assert_eq!(gpus.fabric(1), Fabric::Rdma);
+    }
+
+    #[test]
+    fn lines_that_are_not_understood_never_pass_for_a_fast_fabric() {
+        assert_eq!(log(&[]).fabric(0), Fabric::Unknown);
+        assert_eq!(log(&[("new/thing", "am rma_bw#0")]).fabric(0), Fabric::Unknown);
+    }
+}

@@ -1,0 +1,22 @@
+"""Real sidecars and ranks for tests, all on loopback."""
+
+from harness.cluster import Cluster, Handoff
+from harness.pages import CANARY, SMALL, cells, fill, scattered
+from harness.proxy import Proxy
+from harness.sidecar import BINARY, ROOT, Sidecar, free_port, wait_for
+
+__all__ = [
+    "BINARY",
+    "CANARY",
+    "ROOT",
+    "SMALL",
+    "Cluster",
+    "Handoff",
+    "Proxy",
+    "Sidecar",
+    "cells",
+    "fill",
+    "free_port",
+    "scattered",
+    "wait_for",
+]

@@ -1,0 +1,91 @@
+"""A TCP proxy that can hold back what a producer's sidecar sends, to stop a load at will."""
+
+import contextlib
+import math
+import socket
+import threading
+
+
+class Proxy:
+    """Put ``address`` in a ticket in place of ``target``.
+
+    Data connections and control messages both pass through. NIXL's reads do not, but they cannot
+    go on without control messages.
+    """
+
+    def __init__(self, target):
+        host, port = target.rsplit(":", 1)
+        self._target = (host, int(port))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._changed = threading.Condition()
+        self._budget = {"control": math.inf, "data": math.inf}
+        self._sockets = []
+        self.passed = {"control": 0, "data": 0}
+        self.connections = 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def allow(self, *, control=None, data=None):
+        """Lets this many more bytes reach the consumer. ``math.inf`` lifts the limit."""
+        with self._changed:
+            for kind, budget in (("control", control), ("data", data)):
+                if budget is not None:
+                    self._budget[kind] = budget
+            self._changed.notify_all()
+
+    def open(self):
+        self.allow(control=math.inf, data=math.inf)
+
+    def cut(self):
+        """Closes every connection, as the death of either end would."""
+        for connection in self._sockets:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.open()
+
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self.cut()
+        for connection in [self._listener, *self._sockets]:
+            connection.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                self.connections += 1
+                self._sockets.append(near)
+                threading.Thread(target=self._serve, args=(near,), daemon=True).start()
+
+    def _serve(self, near):
+        try:
+            kind = "data" if near.recv(1, socket.MSG_PEEK) == b"K" else "control"
+            far = socket.create_connection(self._target)
+        except OSError:
+            near.close()
+            return
+        self._sockets.append(far)
+        for end in (near, far):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        threading.Thread(target=self._pump, args=(near, far, None), daemon=True).start()
+        self._pump(far, near, kind)
+
+    def _pump(self, source, target, kind):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                while data:
+                    count = self._take(kind, len(data)) if kind else len(data)
+                    target.sendall(data[:count])
+                    data = data[count:]
+        for end in (source, target):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _take(self, kind, wanted):
+        with self._changed:
+            self._changed.wait_for(lambda: self._budget[kind] > 0)
+            count = min(wanted, self._budget[kind])
+            self._budget[kind] -= count
+            self.passed[kind] += count
+            return count

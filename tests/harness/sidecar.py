@@ -1,0 +1,123 @@
+"""One `kvferry serve` process."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import kvferry
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("TEST_KVFERRY_BINARY", ROOT / "target/release/kvferry"))
+
+
+def wait_for(condition, what="a condition", timeout=30.0):
+    """Polls until ``condition`` returns something true, and returns that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def free_port():
+    """A port below the kernel's ephemeral range, so that it is still free after a restart."""
+    for port in random.SystemRandom().sample(range(15000, 32000), 100):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+    raise AssertionError("no free port")
+
+
+class Sidecar:
+    """Keyword arguments become flags: ``lease_ttl="1s"`` is ``--lease-ttl 1s``.
+
+    ``prefix`` goes before the command, such as ``["ip", "netns", "exec", NAME]``.
+    """
+
+    def __init__(self, folder, name, *, env=None, prefix=(), start=True, **flags):
+        self.socket = str(Path(folder) / f"{name}.sock")
+        self.log_path = Path(folder) / f"{name}.log"
+        self.flags = {"listen": f"127.0.0.1:{free_port()}", **flags}
+        self.address = self.flags.get("advertise", self.flags["listen"])
+        self.env = {**os.environ, "UCX_NET_DEVICES": "lo", **(env or {})}
+        self.prefix = list(prefix)
+        self.process = None
+        if start:
+            self.start()
+
+    def command(self):
+        command = [*self.prefix, str(BINARY), "serve", "--socket", self.socket]
+        for name, value in self.flags.items():
+            for one in value if isinstance(value, list) else [value]:
+                command += [f"--{name.replace('_', '-')}", str(one)]
+        return command
+
+    def start(self):
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(self.command(), env=self.env, stdout=log, stderr=log)
+        try:
+            wait_for(self._answers, "the sidecar to start")
+        except BaseException:
+            self.kill()
+            raise
+
+    def _answers(self):
+        assert self.process.poll() is None, f"the sidecar exited:\n{self.log()}"
+        try:
+            return self.status()["ready"]
+        except kvferry.Error:
+            return False
+
+    def refusal(self):
+        """Runs a sidecar that must not start, and returns what it printed."""
+        run = subprocess.run(
+            self.command(), env=self.env, capture_output=True, text=True, timeout=60
+        )
+        assert run.returncode in (1, 2), run
+        return run.stderr
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def status(self):
+        return kvferry.status(self.socket, timeout=30)
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def freeze(self):
+        """Returns once every thread has stopped."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOWAIT)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def busy(self):
+        """What is not at zero."""
+        status = self.status()
+        names = ("leases", "loads", "holds", "slots_in_use", "slots_quarantined")
+        return {name: status[name] for name in names if status[name]}
+
+    def wait_idle(self, timeout=30.0):
+        try:
+            wait_for(lambda: not self.busy(), timeout=timeout)
+        except AssertionError:
+            raise AssertionError(f"{self.socket} still has {self.busy()}") from None

@@ -64,7 +64,8 @@ class Group:
     def encode(self) -> layout_pb2.Group:
         if self.kind not in _KINDS:
             raise Error(f"kind is {self.kind!r}; use one of {', '.join(_KINDS)}")
-        fields = asdict(self) | {"kind": _KINDS[self.kind], "local_heads": self.held_heads}
+        fields = asdict(self)
+        fields.update(kind=_KINDS[self.kind], local_heads=self.held_heads)
         return layout_pb2.Group(**fields)
 
 

@@ -35,7 +35,7 @@ class Cluster:
         return self.proxies[-1]
 
     def attach(self, sidecar, role, layout=SMALL, num_blocks=128, **options):
-        """The rank also gets the attributes ``engine_id``, ``layout``, ``num_blocks``, ``sidecar``."""
+        """The rank also gets ``engine_id``, ``layout``, ``num_blocks`` and ``sidecar``."""
         options = {"engine_id": f"{role}-{next(_ids)}", "model": "test-model", **options}
         rank = kvferry.attach(
             sidecar.socket, role=role, layout=layout, num_blocks=num_blocks, **options

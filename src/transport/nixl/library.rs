@@ -120,6 +120,10 @@ pub fn prepare_environment(listen: IpAddr, rdma_only: bool) {
         // A blocking connect to a dead peer would hold up every other peer's reads.
         ("UCX_TCP_CONN_NB", "y"),
         ("UCX_LOG_FILE", "stderr"),
+        // These tables bypass the log handler, and would appear whenever we ask UCX for its fabric.
+        ("UCX_PROTO_INFO", "n"),
+        ("UCX_PRINT_TRANSPORT_TABLES", "n"),
+        ("UCX_WARN_UNUSED_ENV_VARS", "n"),
         // UCX would otherwise take over SIGHUP, and freeze on a fault instead of exiting.
         ("UCX_DEBUG_SIGNO", "0"),
         ("UCX_HANDLE_ERRORS", "none"),

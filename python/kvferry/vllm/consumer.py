@@ -6,17 +6,20 @@ request is asked about again after a failed load or a preemption, and is then pr
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from kvferry.ticket import ticket_tokens
+from kvferry.ticket import ticket_id, ticket_tokens
 from kvferry.vllm.commands import Blocks, Cancel, Command, Hold, Load, Prompt, Release
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.requests import Kin, asks_for, prompt_of
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
+
+_MAX_SEEN = 16384
 
 
 class _Stage(Enum):
@@ -38,6 +41,7 @@ class Consumer:
         self._caches = caches
         self._handoffs: dict[str, _Handoff] = {}
         self._arrived: list[str] = []
+        self._seen: OrderedDict[int, None] = OrderedDict()
         self._commands: list[Command] = []
 
     def arrive(self, request: Request) -> None:
@@ -45,8 +49,7 @@ class Consumer:
             return
         ticket = dict(request.kv_transfer_params)
         if request.abort_immediately:
-            # vLLM's stand-in for a request that it rejected. It does not have the prompt.
-            self._commands.append(Release(ticket, None))
+            self._rejected(ticket)
             return
         kin = Kin.of(request.request_id)
         if kin.child or kin.prompt_index:
@@ -55,6 +58,20 @@ class Consumer:
         prompt = prompt_of(request, ticket_tokens(ticket) or 0)
         self._handoffs[request.request_id] = _Handoff(ticket, prompt)
         self._arrived.append(request.request_id)
+        self._seen[hash(ticket_id(ticket))] = None
+        if len(self._seen) > _MAX_SEEN:
+            self._seen.popitem(last=False)
+
+    def _rejected(self, ticket: object) -> None:
+        """vLLM sends a stand-in, without the prompt, for each request that ends in an error.
+
+        If the request itself came here too, it has dealt with the ticket, which may be another's.
+        """
+        key = hash(ticket_id(ticket))
+        if key in self._seen:
+            del self._seen[key]
+        else:
+            self._commands.append(Release(ticket, None))
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """None means to ask again later."""

@@ -20,7 +20,6 @@ from kvferry.vllm.state import state_pieces
 
 _INDEX = re.compile(r"(?:^|\.)([0-9]+)(?=\.|$)")
 _USUAL_NAME = "model.layers.self_attn.attn"
-_FLOATS = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,44 +91,40 @@ def _attention(
 ) -> tuple[Group, list[Part]]:
     if len(place.shape) != 4 or place.shape[0] % shard.num_blocks or spec.tokens_per_state < 1:
         raise Error(f"the cache {name!r} of shape {place.shape} is not [block, head, token, cell]")
-    kernel_blocks, slots, cells, cell_bytes = place.shape
+    kernel_blocks, heads, cells, cell_bytes = place.shape
     block_stride, head_stride, token_stride, _ = place.strides
-    # A kernel may split each of the scheduler's blocks into several of its own.
+    # A kernel may split each of the scheduler's blocks into several of its own. Unless its tokens
+    # run on from one to the next, each becomes a part of one opaque page.
     split = kernel_blocks // shard.num_blocks
-    tokens_run_on = block_stride == cells * token_stride != head_stride
-    pieces = 1 if tokens_run_on else split
-    whole = Part(
-        place.region, place.offset, cell_bytes, split * block_stride, head_stride, token_stride
+    plain = _has_plain_cells(spec, shard) and (
+        split == 1 or block_stride == cells * token_stride != head_stride
     )
-    parts = [replace(whole, offset=place.offset + n * block_stride) for n in range(pieces)]
-
-    dtype = str(spec.dtype).removeprefix("torch.")
-    quantized = spec.kv_quant_mode.name != "NONE"
-    form = _canonical(shard.cache_dtype) if quantized else dtype
-    if source.kind == "window":
-        # Decode's first block would otherwise start before prefill's, and be cached half empty.
-        form += f" in blocks of {source.block_tokens}"
-    plain = (
-        shard.device == "cuda"
-        and pieces == 1
-        and spec.num_head_slots is None
-        and spec.state_content_bytes is None
-        and (spec.kv_quant_mode.name == "FP8_PER_TENSOR" if quantized else dtype in _FLOATS)
-    )
-    packing = "" if plain else f"{shard.kernels[name]}, {cells} cells a page"
-
+    pieces = 1 if plain else split
     shards = _distinct_shards(name, spec, shard)
-    if spec.num_head_slots is not None:
-        # Slots are not heads, so a page means something only to a rank with the same share.
-        packing += f", {shards} shards"
+
+    packing = ""
+    if not plain:
+        packing = f"{shard.kernels[name]}, {cells} cells a page"
+        token_major = head_stride <= token_stride
+        if token_major:
+            heads, cell_bytes = 1, heads * cell_bytes
+        if token_major or spec.num_head_slots is not None:
+            # Heads cannot be told apart, so only a rank with the same share can use the page.
+            packing += f", {shards} shards"
+        if source.dcp_size > 1 and shard.dcp_interleave != source.block_tokens:
+            raise Error(
+                f"the pages of {name!r} are packed and move whole, so decode context parallelism "
+                f"needs --cp-kv-cache-interleave-size {source.block_tokens}"
+            )
+
     group = Group(
         kind=source.kind,
         num_blocks=shard.num_blocks,
         block_tokens=source.block_tokens,
-        heads=slots * shards,
-        first_head=shard.tp_rank * shards // shard.tp_size * slots,
-        local_heads=slots,
-        format=form,
+        heads=heads * shards,
+        first_head=shard.tp_rank * shards // shard.tp_size * heads,
+        local_heads=heads,
+        format=_format(source, spec, shard),
         packing=packing,
         window_tokens=source.window_tokens,
         tokens_per_cell=int(spec.tokens_per_state) * pieces,
@@ -138,11 +133,30 @@ def _attention(
         dcp_interleave=shard.dcp_interleave if source.dcp_size > 1 else 1,
         layers=(),
     )
-    return group, parts
+    strides = split * block_stride, head_stride, token_stride
+    starts = range(place.offset, place.offset + pieces * block_stride, block_stride)
+    return group, [Part(place.region, start, cell_bytes, *strides) for start in starts]
 
 
-def _canonical(cache_dtype: str) -> str:
-    return "fp8_e4m3" if cache_dtype == "fp8" else cache_dtype
+def _has_plain_cells(spec: Any, shard: Shard) -> bool:
+    """Whether a cell is one token's K and V and nothing else, as the strides say."""
+    mode = spec.kv_quant_mode.name
+    return (
+        shard.device == "cuda"
+        and spec.num_head_slots is None
+        and spec.state_content_bytes is None
+        and (spec.dtype.is_floating_point if mode == "NONE" else mode == "FP8_PER_TENSOR")
+    )
+
+
+def _format(source: CacheGroup, spec: Any, shard: Shard) -> str:
+    name = str(spec.dtype).removeprefix("torch.")
+    if spec.kv_quant_mode.name != "NONE":
+        name = "fp8_e4m3" if shard.cache_dtype == "fp8" else shard.cache_dtype
+    if source.kind == "window":
+        # Decode's first block would otherwise start before prefill's, and be cached half empty.
+        name += f" in blocks of {source.block_tokens}"
+    return name
 
 
 def _distinct_shards(name: str, spec: Any, shard: Shard) -> int:

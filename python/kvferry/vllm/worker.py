@@ -20,6 +20,8 @@ from kvferry.vllm.groups import CacheGroup, Caches
 # Below vLLM's own logger, so that it follows vLLM's format and level.
 logger = logging.getLogger("vllm.kvferry")
 
+_LEVELS = {"cancelled": logging.INFO, "recompute": logging.WARNING}
+
 Fence = Callable[[], bool]
 
 
@@ -47,6 +49,7 @@ class Worker:
         self._fenced: deque[tuple[Fence, list[Offer | Load | Cancel]]] = deque()
         self._loads: dict[str, tuple[Load, Future[Outcome]]] = {}
         self._refused: set[str] = set()
+        self._routes: set[tuple[str | None, str | None]] = set()
 
     def submit(self, commands: Sequence[Command]) -> None:
         """Call before a step's forward pass is queued, so that nothing waits for that pass.
@@ -135,18 +138,19 @@ class Worker:
         ends.received.add(load.request_id)
         if outcome.status == "loaded":
             route = outcome.transport, outcome.fabric
-            logger.debug("kvferry: loaded %r over %s (%s)", load.request_id, *route)
+            if route not in self._routes:
+                self._routes.add(route)
+                logger.info("kvferry: loading over %s (%s)", *route)
             return
-        if outcome.status != "cancelled":
-            logger.log(
-                logging.ERROR if outcome.status == "failed" else logging.WARNING,
-                "kvferry: the load of %r ended as %s with %d valid tokens: %s: %s",
-                load.request_id,
-                outcome.status,
-                outcome.valid_tokens,
-                outcome.reason,
-                outcome.message,
-            )
+        cause = f": {outcome.reason}: {outcome.message}" if outcome.reason else ""
+        logger.log(
+            _LEVELS.get(outcome.status, logging.ERROR),
+            "kvferry: the load of %r ended as %s with %d valid tokens%s",
+            load.request_id,
+            outcome.status,
+            outcome.valid_tokens,
+            cause,
+        )
         if not self._caches.keeps_prefix:
             ends.failed.add(load.request_id)
             return

@@ -1,0 +1,1 @@
+"""Real vLLM engines, and the tiny models that they serve, for tests."""

@@ -1,0 +1,220 @@
+"""The scheduler's decisions, on vLLM's own requests and with no engine."""
+
+import pytest
+import torch
+from rig.engine import TO_PREFILL
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import Request
+
+import kvferry
+from kvferry.ticket import ticket_id, ticket_tokens
+from kvferry.vllm.commands import Cancel, Hold, Load, Offer, Release
+from kvferry.vllm.consumer import Consumer
+from kvferry.vllm.groups import CacheGroup, Caches
+from kvferry.vllm.producer import Producer
+from kvferry.vllm.requests import Kin, prompt_of
+from vllm import SamplingParams
+
+FULL = Caches([CacheGroup(0, "full", 16, 1, {})], 1)
+HYBRID = Caches([*FULL.groups, CacheGroup(1, "state", 16, 1, {})], 2)
+BLOCKS = [[1, 2, 3]]
+
+
+def request(params, name="cmpl-x-0-0123abcd", length=40, sampling=None, **fields):
+    extra = {"kv_transfer_params": params}
+    options = SamplingParams(max_tokens=8, extra_args=extra, **(sampling or {}))
+    return Request(name, list(range(length)), options, None, **fields)
+
+
+def ticket(tokens=40):
+    return kvferry.new_ticket("prefill", ["127.0.0.1:1"], tokens)
+
+
+def image(name, offset=4, length=8):
+    return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, length))]
+
+
+def kinds(half):
+    return [type(command) for command in half.take_commands()]
+
+
+def arrived(caches, *requests):
+    consumer = Consumer(caches)
+    for one in requests:
+        consumer.arrive(one)
+    return consumer
+
+
+def prefill(producer, one, completed=True, beyond=0):
+    producer.arrive(one)
+    one.num_computed_tokens = one.num_prompt_tokens + beyond
+    return producer.finish(one, BLOCKS, completed=completed)
+
+
+def new_producer(caches):
+    return Producer(caches, "prefill", ["127.0.0.1:1"])
+
+
+@pytest.mark.parametrize(
+    ("request_id", "child", "prompt_index"),
+    [
+        ("cmpl-abc-0-0123abcd", None, 0),
+        ("cmpl-abc-0-01234567", None, 0),
+        ("cmpl-abc-12-01234567", None, 12),
+        ("3_cmpl-7_x-9-1-0123abcd", 3, 1),
+        ("cmpl-line\nbreak-2-0123abcd", None, 2),
+        ("cmpl-abc-2", None, 2),
+        ("0_chatcmpl-abc-5-0123abcd", 0, 0),
+        ("5f0c-11-0123abcd", None, 0),
+    ],
+)
+def test_kinship_is_read_from_the_ends_of_an_id(request_id, child, prompt_index):
+    kin = Kin.of(request_id)
+    assert (kin.child, kin.prompt_index) == (child, prompt_index)
+
+
+def test_everything_that_changes_the_pages_changes_the_context():
+    variants = [
+        {},
+        {"cache_salt": "a"},
+        {"cache_salt": "b"},
+        {"lora_request": LoRARequest("a", 1, "one")},
+        {"lora_request": LoRARequest("b", 1, "one")},
+        {"lora_request": LoRARequest("a", 1, "two")},
+        {"mm_features": image("cat")},
+        {"mm_features": image("dog")},
+        {"mm_features": image("cat", offset=5)},
+        {"prompt_embeds": torch.zeros(40, 4, dtype=torch.bfloat16)},
+        {"prompt_embeds": torch.ones(40, 4, dtype=torch.bfloat16)},
+    ]
+    assert len({prompt_of(request(None, **v), 40).context for v in variants}) == len(variants)
+
+
+def test_the_context_ignores_engine_local_numbers_and_what_lies_past_the_ticket():
+    one = request(None, lora_request=LoRARequest("a", 1, "path"))
+    other = request(None, lora_request=LoRARequest("a", 2, "path"), mm_features=image("cat", 32))
+    assert prompt_of(one, 32) == prompt_of(other, 32)
+
+
+def test_samples_of_one_prompt_share_one_offer_and_one_ticket():
+    producer = new_producer(FULL)
+    ends = [prefill(producer, request(TO_PREFILL, f"{n}_cmpl-x-0-0123abcd")) for n in (1, 0, 2)]
+    assert [lent for lent, _ in ends] == [True, False, False]
+    assert len({ticket_id(one) for _, one in ends} - {None}) == 1
+    assert kinds(producer) == [Offer]
+
+
+@pytest.mark.parametrize(
+    ("one", "completed"),
+    [
+        (request(None), True),
+        (request(TO_PREFILL), False),
+        (request(TO_PREFILL, "cmpl-x-1-0123abcd"), True),
+    ],
+    ids=["not asked", "aborted", "second prompt"],
+)
+def test_nothing_is_offered_whose_ticket_would_reach_nobody(one, completed):
+    producer = new_producer(FULL)
+    assert prefill(producer, one, completed) == (False, None)
+    assert kinds(producer) == []
+
+
+def test_a_hybrid_prefill_stops_before_the_last_token():
+    one = request(TO_PREFILL)
+    _, given = prefill(new_producer(HYBRID), one)
+    assert (ticket_tokens(given), one.num_tokens, one.max_tokens) == (39, 39, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "beyond"),
+    [
+        ({"length": 1}, 0),
+        ({"sampling": {"prompt_logprobs": 1}}, 0),
+        ({"mm_features": image("cat", offset=32)}, 0),
+        ({}, 1),
+    ],
+    ids=["one token", "prompt logprobs", "ends in an image", "ran on"],
+)
+def test_a_state_from_the_wrong_point_is_never_offered(fields, beyond):
+    one = request(TO_PREFILL, **fields)
+    assert prefill(new_producer(HYBRID), one, beyond=beyond) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("caches", "tokens", "length", "cached", "expected"),
+    [
+        (FULL, 40, 40, 0, 40),
+        (FULL, 40, 40, 16, 24),
+        (FULL, 33, 33, 32, 0),
+        (FULL, 20, 40, 0, 20),
+        (FULL, 20, 40, 32, 0),
+        (FULL, 99, 40, 16, 24),
+        (HYBRID, 39, 40, 16, 23),
+        (HYBRID, 40, 40, 0, 0),
+    ],
+)
+def test_a_load_covers_what_the_ticket_has_and_decode_lacks(
+    caches, tokens, length, cached, expected
+):
+    one = request(ticket(tokens), length=length)
+    assert arrived(caches, one).tokens_to_load(one, cached) == expected
+
+
+def test_a_request_loads_once_and_is_then_prefilled_locally():
+    one = request(ticket())
+    consumer = arrived(FULL, one)
+    consumer.tokens_to_load(one, 0)
+    consumer.load(one, BLOCKS)
+    assert kinds(consumer) == [Load]
+    consumer.load_ended(one.request_id)
+    assert consumer.tokens_to_load(one, 0) == 0
+    consumer.give_up(one)
+    assert kinds(consumer) == []
+    assert not one.kv_transfer_params["do_remote_prefill"]
+
+
+def test_a_queuing_request_is_held_once_and_an_abort_ends_the_hold():
+    one = request(ticket())
+    consumer = arrived(FULL, one)
+    assert [kinds(consumer), kinds(consumer)] == [[Hold], []]
+    consumer.give_up(one)
+    assert kinds(consumer) == [Cancel]
+
+
+@pytest.mark.parametrize("rejected", [False, True])
+def test_a_release_carries_the_prompt_unless_vllm_has_dropped_it(rejected):
+    one = request(ticket(), abort_immediately=rejected)
+    consumer = arrived(FULL, one)
+    consumer.give_up(one)
+    (release,) = consumer.take_commands()
+    assert isinstance(release, Release)
+    assert (release.prompt is None) == rejected
+
+
+def test_vllms_stand_in_for_a_failed_request_leaves_the_ticket_to_its_owner():
+    shared = ticket()
+    failed, stand_in = request(shared), request(shared, "x", abort_immediately=True)
+    consumer = arrived(FULL, failed)
+    consumer.load(failed, BLOCKS)
+    consumer.load_ended(failed.request_id)
+    consumer.arrive(stand_in)
+    assert kinds(consumer) == [Load]
+    # The owner comes, and is rejected.
+    consumer.arrive(stand_in)
+    assert kinds(consumer) == [Release]
+
+
+def test_later_samples_wait_for_the_first_and_later_prompts_do_not():
+    shared = ticket()
+    names = ("0_cmpl-x-0-0123abcd", "1_cmpl-x-0-0123abcd", "1_cmpl-x-1-4567abcd")
+    first, *others = (request(shared, name) for name in names)
+    consumer = arrived(FULL, first, *others)
+    assert consumer.tokens_to_load(first, 0) == 40
+    consumer.load(first, BLOCKS)
+    assert [consumer.tokens_to_load(one, 0) for one in others] == [None, 0]
+    consumer.load_ended(first.request_id)
+    assert [consumer.tokens_to_load(one, 0) for one in others] == [0, 0]
+    for one in others:
+        consumer.give_up(one)
+    assert kinds(consumer) == [Load]

@@ -1,0 +1,91 @@
+"""What the connector refuses at start, by name."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.v1 import kv_cache_interface as vllm
+
+import kvferry
+from kvferry.vllm.groups import read_caches
+from kvferry.vllm.settings import read_settings
+
+ATTENTION = {"block_size": 16, "num_kv_heads": 1, "head_size": 8, "dtype": torch.bfloat16}
+
+
+def config(extra=None, device="cpu", pcp=1, dcp=1, **model):
+    usual = {
+        "model": "org/name",
+        "model_weights": "",
+        "revision": None,
+        "quantization": None,
+        "hf_text_config": None,
+        "enable_sleep_mode": False,
+        "runner_type": "generate",
+    }
+    return SimpleNamespace(
+        kv_transfer_config=SimpleNamespace(
+            kv_connector_extra_config={"socket": "s"} if extra is None else extra,
+            kv_role="kv_consumer",
+            kv_load_failure_policy="fail",
+        ),
+        device_config=SimpleNamespace(device_type=device),
+        model_config=SimpleNamespace(**usual | model),
+        parallel_config=SimpleNamespace(
+            prefill_context_parallel_size=pcp, decode_context_parallel_size=dcp
+        ),
+        num_prefill_lookahead_tokens=0,
+    )
+
+
+def caches(*specs, **settings):
+    groups = [vllm.KVCacheGroupSpec([f"layers.{n}"], spec) for n, spec in enumerate(specs)]
+    return read_caches(config(**settings), vllm.KVCacheConfig(8, [], groups))
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"extra": {}}, '"socket"'),
+        ({"extra": {"sockett": "s"}}, "sockett"),
+        ({"extra": {"socket": "s", "model": 7}}, '"model"'),
+        ({"extra": {"socket": "s", "attach_timeout": "soon"}}, "attach_timeout"),
+        ({"device": "tpu"}, "tpu"),
+        ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
+        ({"pcp": 2}, "--prefill-context-parallel-size"),
+        ({"runner_type": "pooling"}, "--runner"),
+    ],
+)
+def test_a_setting_that_cannot_be_served_is_named(settings, named):
+    with pytest.raises(kvferry.Error, match=named):
+        read_settings(config(**settings))
+
+
+def test_the_models_name_follows_what_changes_its_pages_unless_it_is_given():
+    rope = SimpleNamespace(rope_parameters={"factor": 2})
+    changes = [{}, {"model": "b"}, {"revision": "v2"}, {"quantization": "fp8"}]
+    changes.append({"hf_text_config": rope})
+    assert len({read_settings(config(**change)).model for change in changes}) == len(changes)
+    given = {"socket": "s", "model": "mine"}
+    assert {read_settings(config(given, **change)).model for change in changes} == {"mine"}
+
+
+@pytest.mark.parametrize(
+    ("specs", "named"),
+    [
+        ([], "no KV cache"),
+        ([vllm.CrossAttentionSpec(**ATTENTION)], "CrossAttentionSpec"),
+        ([vllm.ChunkedLocalAttentionSpec(attention_chunk_size=64, **ATTENTION)], "--disable-hyb"),
+    ],
+)
+def test_a_cache_that_cannot_be_transferred_is_named(specs, named):
+    with pytest.raises(kvferry.Error, match=named):
+        caches(*specs)
+
+
+def test_dcp_widens_attention_blocks_and_a_state_skips_its_scratch_blocks():
+    state = vllm.MambaSpec(16, ((1,),), (torch.float32,), num_speculative_blocks=2)
+    full, mamba = caches(vllm.FullAttentionSpec(**ATTENTION), state, dcp=4).groups
+    assert (full.span, mamba.span) == (64, 16)
+    assert mamba.live_blocks([0, 0, 5, 6, 7]) == [5]
+    assert mamba.live_blocks([5]) == [5]

@@ -15,7 +15,7 @@ use tokio::{sync::oneshot, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    memory::{Mapping, Memory},
+    memory::{Mapping, Memory, cuda::Import},
     wire::{
         lifeline::{Lifeline, WORKER_VERSION},
         pb::{self, lifeline::Message as Say},
@@ -104,18 +104,39 @@ fn map(request: pb::ShareMemory, fds: Vec<OwnedFd>) -> Result<Memory, String> {
             request.version
         ));
     }
-    let (regions, deadline) = (request.regions.len(), Instant::now() + PREFAULT_TIME);
-    if regions == 0 || regions != fds.len() {
-        return Err(format!("{regions} regions came with {} memfds; send one for each", fds.len()));
-    }
-    let mappings = request.regions.iter().zip(fds).enumerate().map(|(index, (region, fd))| {
-        let mapping = match region.memory {
-            Some(pb::region::Memory::Host(_)) => Mapping::shared(fd, region.bytes),
+    let mut on_gpu = Vec::new();
+    for (index, region) in request.regions.iter().enumerate() {
+        match &region.memory {
+            Some(pb::region::Memory::Host(_)) => {}
+            Some(pb::region::Memory::Cuda(pb::region::Cuda { gpu, handle, offset, pid })) => {
+                on_gpu.push(Import {
+                    gpu,
+                    handle,
+                    offset: *offset,
+                    bytes: region.bytes,
+                    pid: *pid,
+                });
+            }
             None => return Err(format!("region {index} is of a kind that this sidecar lacks")),
-        };
-        let mapping = mapping.map_err(|error| format!("cannot map region {index}: {error}"))?;
+        }
+    }
+    match on_gpu.len() {
+        0 => map_host(&request.regions, fds),
+        all if all == request.regions.len() => Memory::import(&on_gpu),
+        _ => Err("a pool must be all in host memory or all on one GPU".into()),
+    }
+}
+
+fn map_host(regions: &[pb::Region], fds: Vec<OwnedFd>) -> Result<Memory, String> {
+    let (count, deadline) = (regions.len(), Instant::now() + PREFAULT_TIME);
+    if count == 0 || count != fds.len() {
+        return Err(format!("{count} regions came with {} memfds; send one for each", fds.len()));
+    }
+    let mappings = regions.iter().zip(fds).enumerate().map(|(index, (region, fd))| {
+        let mapping = Mapping::shared(fd, region.bytes)
+            .map_err(|error| format!("cannot map region {index}: {error}"))?;
         mapping.prefault(deadline);
-        Ok(mapping)
+        Ok::<_, String>(mapping)
     });
     Ok(Memory::host(mappings.collect::<Result<_, _>>()?))
 }

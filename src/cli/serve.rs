@@ -15,7 +15,7 @@ use super::values;
 use crate::{
     api::{self, Sockets},
     handoff::{Address, Timing},
-    memory::Staging,
+    memory::{Staging, cuda},
     node::{AllowList, Mode, Node, Settings},
     transport::nixl,
 };
@@ -53,6 +53,9 @@ pub struct Args {
     // That quarter is 96 MiB: 2 ms at 400 Gb/s, which covers a copy's wait on a busy GPU.
     #[arg(long, env = "KVFERRY_STAGING_SIZE", default_value = "384MiB", value_name = "SIZE", value_parser = values::size)]
     staging_size: u64,
+    /// What copies long runs on a GPU; the kernel always copies short ones
+    #[arg(long, env = "KVFERRY_GPU_COPY", default_value = "auto", ignore_case = true)]
+    gpu_copy: cuda::Copier,
     /// A network that other sidecars may be in, checked on every connection in or out; repeatable
     #[arg(long, env = "KVFERRY_PEER_ALLOW", default_value = "127.0.0.0/8,::1/128", value_name = "CIDR", value_delimiter = ',', value_parser = values::network)]
     peer_allow: Vec<IpNet>,
@@ -77,6 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
          address that other sidecars can reach",
         args.listen
     );
+    cuda::configure(cuda::Options { copier: args.gpu_copy, stall: args.stall_timeout });
     // Before any thread is started.
     nixl::prepare_environment(local.ip(), args.transport == Mode::Rdma);
     let files = getrlimit(Resource::Nofile);

@@ -2,7 +2,7 @@
 
 use std::{ptr, sync::Arc};
 
-use super::Memory;
+use super::{Device, Memory, cuda};
 use crate::{
     handoff::Failure,
     layout::{Move, Run},
@@ -25,11 +25,17 @@ pub async fn copy(
     to: Arc<dyn Holder>,
     moves: Vec<Move>,
 ) -> Result<(), Failure> {
+    if (from.memory().device(), to.memory().device()) != (&Device::Host, &Device::Host) {
+        return cuda::copy(from, to, moves).await;
+    }
     on_host(from.memory(), to.memory(), &moves, to.is_transient())
 }
 
 /// Zeroes runs, on the same terms as [`copy`].
 pub async fn zero(holder: Arc<dyn Holder>, runs: Vec<Run>) -> Result<(), Failure> {
+    if *holder.memory().device() != Device::Host {
+        return cuda::zero(holder, runs).await;
+    }
     for run in &runs {
         let start = holder.memory().locate_on_host(run)?;
         for at in 0..run.count {

@@ -4,6 +4,7 @@
 //! touched. An engine's pages can be reached only through a [`Loan`] that has not been recalled.
 
 mod copy;
+pub mod cuda;
 mod host;
 mod loan;
 mod slots;
@@ -62,13 +63,13 @@ pub(crate) struct Span {
 pub struct Memory {
     device: Device,
     spans: Vec<Span>,
-    _backing: Box<dyn Any + Send + Sync>,
+    backing: Box<dyn Any + Send + Sync>,
 }
 
 impl Memory {
     pub fn host(mappings: Vec<Mapping>) -> Self {
         let spans = mappings.iter().map(Mapping::span).collect();
-        Self { device: Device::Host, spans, _backing: Box::new(mappings) }
+        Self { device: Device::Host, spans, backing: Box::new(mappings) }
     }
 
     pub fn device(&self) -> &Device {

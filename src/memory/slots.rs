@@ -45,8 +45,13 @@ impl Staging {
                 .map_err(|e| {
                     format!("cannot allocate {bytes} bytes of staging ({e}); lower --staging-size")
                 }),
-            Device::Gpu(uuid) => Err(format!("this sidecar cannot use GPU {uuid}")),
+            Device::Gpu(uuid) => Memory::on_gpu(uuid, bytes).map(Self::over),
         }
+    }
+
+    /// Host slots that `gpu` can reach. Pinned memory is dear, so no more than fills out the slots.
+    pub fn pin(gpu: &str, bytes: u64) -> Result<Self, String> {
+        Memory::pinned(gpu, bytes.min(SLOTS_WANTED * LARGEST_SLOT)).map(Self::over)
     }
 
     /// Cuts the first region of `memory` into slots.
@@ -96,6 +101,10 @@ impl SlotPool {
 
     pub fn slots(&self) -> u32 {
         self.slots
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.state.lock().ledger.in_use() == 0
     }
 
     /// Waits for a slot, in order of arrival for each peer. Gives up after `patience` if quarantine

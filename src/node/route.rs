@@ -18,6 +18,7 @@ use crate::{
         DataThreads, Transport,
         local::Local,
         nixl::{Nixl, Remote},
+        relay::Relay,
         tcp::{Connection, Connections, Dial, Side, Tcp},
     },
     wire::{self, pb},
@@ -73,8 +74,12 @@ impl Node {
     ) -> Result<Box<dyn Transport>, Failure> {
         let (sidecar, threads) = (SidecarId(opened.sidecar), self.threads.clone());
         if sidecar == self.id {
-            let (_, source) = self.producer.grant(&opened.session)?.stream(source, &share)?;
-            return Ok(Box::new(Local { source, threads }));
+            let grant = self.producer.grant(&opened.session)?;
+            let (lease, source) = grant.stream(source, &share)?;
+            return Ok(match station.slots_from(&lease.rank.station) {
+                Some(slots) => Box::new(Relay { source, slots, sidecar, threads }),
+                None => Box::new(Local { source, device, threads }),
+            });
         }
         let peer = &session.peer;
         let paths = peer.paths(sidecar, || Paths::new(sidecar, peer, &threads));

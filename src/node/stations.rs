@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use super::{Mode, Settings};
 use crate::{
     handoff::SidecarId,
-    memory::{Device, Staging},
+    memory::{Device, SlotPool, Staging},
     transport::{
         Fabric,
         nixl::{Agent, Library},
@@ -19,10 +19,26 @@ use crate::{
 pub struct Station {
     pub device: Device,
     pub staging: Arc<Staging>,
-    /// Host slots, for what `tcp` cannot send in place.
+    /// Host slots, for what cannot be sent or copied in place. A GPU's are pinned.
     pub bounce: Arc<Staging>,
     /// Or why there is none.
     pub agent: Result<Agent, String>,
+}
+
+impl Station {
+    /// The slots through which a `local` load from `source` must pass, if it is another device's.
+    pub fn slots_from(&self, source: &Self) -> Option<Arc<SlotPool>> {
+        let slots = if source.device == self.device {
+            return None;
+        } else if source.device == Device::Host {
+            &self.bounce.receive
+        } else if self.staging.memory().reaches(source.staging.memory()) {
+            &source.staging.send
+        } else {
+            &source.bounce.send
+        };
+        Some(slots.clone())
+    }
 }
 
 pub struct Stations {
@@ -59,13 +75,16 @@ impl Stations {
             return Ok(station);
         }
         let staging = Arc::new(Staging::allocate(device, self.staging_bytes)?);
+        let bounce = match device {
+            Device::Host => staging.clone(),
+            Device::Gpu(uuid) => Arc::new(Staging::pin(uuid, self.staging_bytes)?),
+        };
         let agent = self.start_agent(device, &staging);
         match (&agent, self.mode) {
             (Ok(_), _) | (_, Mode::Tcp) => {}
             (Err(why), Mode::Auto) => tracing::warn!(%device, "using tcp between sidecars: {why}"),
             (Err(why), mode) => return Err(format!("--transport {mode} cannot work: {why}")),
         }
-        let bounce = staging.clone();
         let station = Arc::new(Station { device: device.clone(), staging, bounce, agent });
         self.by_device.write().insert(device.clone(), station.clone());
         Ok(station)

@@ -8,15 +8,20 @@ use super::{DataThreads, Fabric, Pace, Route, Sink, Transport};
 use crate::{
     handoff::Failure,
     layout::zip,
-    memory::{self, Stream},
+    memory::{self, Device, Stream},
 };
 
 /// Long enough that handing it to a thread costs little, and short enough that another load, or a
 /// cancel, waits only a fraction of a millisecond for it.
 const CHUNK_BYTES: u64 = 2 << 20;
+/// A GPU copies such a chunk in 50 microseconds, about what it takes to hand it one. On a busy GPU
+/// all that are in flight go in one time slice.
+const GPU_PACE: Pace = Pace { chunk_bytes: 64 << 20, depth: 16 };
 
 pub struct Local {
     pub source: Stream,
+    /// Of both pools.
+    pub device: Device,
     pub threads: DataThreads,
 }
 
@@ -26,6 +31,9 @@ impl Transport for Local {
     }
 
     fn pace(&self) -> Pace {
+        if self.device != Device::Host {
+            return GPU_PACE;
+        }
         // Each thread has its next chunk waiting.
         Pace { chunk_bytes: CHUNK_BYTES, depth: 2 * self.threads.count() }
     }

@@ -5,6 +5,7 @@
 
 pub mod local;
 pub mod nixl;
+pub mod relay;
 pub mod tcp;
 
 use std::{fmt, io, ops::Range, os::fd::OwnedFd, sync::Arc, time::Duration};

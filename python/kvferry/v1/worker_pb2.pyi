@@ -15,15 +15,28 @@ class ShareMemory(_message.Message):
     def __init__(self, version: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
 
 class Region(_message.Message):
-    __slots__ = ("bytes", "host")
+    __slots__ = ("bytes", "host", "cuda")
     class Host(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
+    class Cuda(_message.Message):
+        __slots__ = ("gpu", "handle", "offset", "pid")
+        GPU_FIELD_NUMBER: _ClassVar[int]
+        HANDLE_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        PID_FIELD_NUMBER: _ClassVar[int]
+        gpu: str
+        handle: bytes
+        offset: int
+        pid: int
+        def __init__(self, gpu: _Optional[str] = ..., handle: _Optional[bytes] = ..., offset: _Optional[int] = ..., pid: _Optional[int] = ...) -> None: ...
     BYTES_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
     bytes: int
     host: Region.Host
-    def __init__(self, bytes: _Optional[int] = ..., host: _Optional[_Union[Region.Host, _Mapping]] = ...) -> None: ...
+    cuda: Region.Cuda
+    def __init__(self, bytes: _Optional[int] = ..., host: _Optional[_Union[Region.Host, _Mapping]] = ..., cuda: _Optional[_Union[Region.Cuda, _Mapping]] = ...) -> None: ...
 
 class Lifeline(_message.Message):
     __slots__ = ("token", "refusal", "detached")

@@ -66,11 +66,11 @@ impl Agent {
         let name = format!("kvferry-{:016x}-{device}", sidecar.0);
         let (commands, inbox) = mpsc::channel();
         let (report, started) = mpsc::sync_channel(1);
-        let library = library.clone();
+        let (library, send) = (library.clone(), staging.send.clone());
         let run = move || match Reader::new(&library, &name, memory) {
             Ok((reader, facts)) => {
                 report.send(Ok(facts)).ok();
-                reader.run(&inbox);
+                reader.run(&inbox, &send);
             }
             Err(error) => drop(report.send(Err(error))),
         };

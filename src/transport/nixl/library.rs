@@ -136,6 +136,15 @@ pub fn prepare_environment(listen: IpAddr, rdma_only: bool) {
         // UCX listens on every device that it may use. A sidecar on loopback should stay there.
         settings.push(("UCX_NET_DEVICES", "lo"));
     }
+    if crate::memory::cuda::has_driver() {
+        settings.extend([
+            // The cache takes for host memory whatever UCX's hooks did not see allocated, and the
+            // hooks load only where the CUDA runtime is installed too. Ask the driver instead.
+            ("UCX_MEMTYPE_CACHE", "n"),
+            // We only read, and without NVLink UCX would rather emulate a read over the network.
+            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
+        ]);
+    }
     if rdma_only {
         settings.push(("UCX_TLS", "^tcp"));
     }

@@ -15,8 +15,8 @@ use std::{
 
 use bytes::Bytes;
 use nixl_sys::{
-    AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle, ThreadSync,
-    XferDescList, XferOp, XferRequest, XferStatus,
+    AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, NotificationMap,
+    RegistrationHandle, ThreadSync, XferDescList, XferOp, XferRequest, XferStatus,
 };
 use tokio::sync::oneshot;
 
@@ -24,7 +24,7 @@ use super::{Library, Slots, tune, ucx_log};
 use crate::{
     handoff::{Failure, Reason},
     layout::Run,
-    memory::{Memory, Reading},
+    memory::{Memory, Reading, SlotPool},
     transport::Fabric,
 };
 
@@ -32,6 +32,8 @@ use crate::{
 const PROGRESS_FALLBACK_US: u64 = 100_000;
 /// NIXL has no completion event, so reads are polled: more slowly the longer none has ended.
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// How often a GPU's agent answers its peers: while they may be reading its slots, and otherwise.
+const ANSWER_PAUSES: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(10)];
 
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
@@ -121,7 +123,11 @@ impl Reader {
         name: &str,
         memory: Arc<Memory>,
     ) -> Result<(Self, Facts), String> {
+        let gpu_ordinal = memory.bind_thread()?;
         let config = AgentConfig {
+            // NIXL's thread would call CUDA with no context, which is reported to crash UCX
+            // (ai-dynamo/nixl issue 2102). For a GPU, this thread does its work.
+            enable_prog_thread: gpu_ordinal.is_none(),
             thread_sync: ThreadSync::None,
             pthr_delay_us: PROGRESS_FALLBACK_US,
             ..AgentConfig::default()
@@ -138,12 +144,13 @@ impl Reader {
         })?;
         let bytes = memory.region_bytes()[0];
         let base = memory.locate(&Run::contiguous(0, 0, bytes)).map_err(|e| e.message)?;
-        let staging = Registered { memory, base, bytes: bytes as usize, gpu_ordinal: None };
+        let staging = Registered { memory, base, bytes: bytes as usize, gpu_ordinal };
         let registration = agent.register_memory(&staging, None).map_err(|error| {
-            format!(
-                "NIXL cannot register {staging:?} ({error}); raise the locked-memory limit \
-                 (ulimit -l, or CAP_IPC_LOCK), or lower --staging-size"
-            )
+            let fix = match gpu_ordinal {
+                Some(_) => "UCX needs its CUDA module, libnvidia-ml.so.1, and cuda_copy in UCX_TLS",
+                None => "raise the locked-memory limit (ulimit -l, or CAP_IPC_LOCK), or lower --staging-size",
+            };
+            format!("NIXL cannot register {staging:?} ({error}); {fix}")
         })?;
         let metadata = agent.get_local_md().map_err(|e| format!("NIXL has no metadata ({e})"))?;
         let facts =
@@ -152,16 +159,22 @@ impl Reader {
         Ok((Self { agent, staging, _registration: registration, peers, in_flight }, facts))
     }
 
-    pub fn run(mut self, inbox: &Receiver<Command>) {
+    pub fn run(mut self, inbox: &Receiver<Command>, send: &SlotPool) {
         // The default slack of 50 microseconds would be longer than most pauses.
         rustix::thread::set_current_timer_slack(1000.try_into().ok()).ok();
         let shortest = Duration::from_micros(tune("PAUSE", 20));
         let mut last_event = Instant::now();
+        let mut notices = self.staging.gpu_ordinal.and_then(|_| NotificationMap::new().ok());
         loop {
-            let pause = match self.in_flight.is_empty() {
+            let mut pause = match self.in_flight.is_empty() {
                 true => Duration::MAX,
                 false => (last_event.elapsed() / 8).clamp(shortest, LONGEST_PAUSE),
             };
+            if let Some(notices) = &mut notices {
+                // None is ever sent, but asking for them is what makes UCX progress.
+                self.agent.get_notifications(notices, None).ok();
+                pause = pause.min(ANSWER_PAUSES[usize::from(send.is_idle())]);
+            }
             match inbox.recv_timeout(pause) {
                 Ok(command) => {
                     self.handle(command);

@@ -1,0 +1,65 @@
+// A strict stand-in for libcuda, compiled against NVIDIA's cuda.h. It checks how the API is used,
+// and proves nothing about hardware.
+//
+// - Stream work runs as late as it may: only once somebody waits for it.
+// - Device addresses cannot be touched by the CPU, and are never used twice.
+// - A wrong context, a range outside an allocation and a use after close are violations.
+//
+// The folder $STAND_IN_DIR is its link to a test:
+//   violations  written: one line for each
+//   calls       written: one line for each call that queues a copy
+//   fail        read once: "FUNCTION CODE" makes that function's next call return that code
+//   hold        while it exists, a wait for an event creates `held` and its work does not run
+// $STAND_IN_GPU_BYTES limits a process's allocations, and $STAND_IN_NO_PEERS forbids peer access.
+// There are two GPUs, which $CUDA_VISIBLE_DEVICES selects by number.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+struct CUctx_st {
+    int physical = 0;
+    int retained = 0;
+    bool peers[2] = {};
+};
+
+enum class Kind { Device, Managed, Imported, Pinned };
+
+struct Allocation {
+    Kind kind;
+    CUcontext context;
+    CUdeviceptr base;
+    size_t bytes;
+    // Where the stand-in itself finds the bytes.
+    char* data;
+    int fd;
+    uint64_t inode;
+    bool portable = false;
+    int opened = 1;
+    int queued_uses = 0;
+};
+
+// Held by every call.
+extern std::mutex big_lock;
+
+CUcontext current();
+int ordinal_of(CUcontext);
+std::string control_file(const char* name);
+void append(const char* file, const std::string& line);
+CUresult violation(const char* call, const std::string& what, CUresult = CUDA_ERROR_INVALID_VALUE);
+// The error that the call must return at once, if any.
+CUresult enter(const char* call, bool needs_context);
+
+// The allocation that holds an address, even a closed one.
+Allocation* allocation_at(CUdeviceptr);
+// The allocation that holds a whole range which `context` may use. Otherwise a violation, and null.
+Allocation* reach(const char* call, CUcontext context, CUdeviceptr, size_t bytes);
+
+#define ENTER_IF(needs_context)                 \
+    std::unique_lock<std::mutex> lock(big_lock); \
+    if (CUresult error = enter(__func__, needs_context)) return error
+#define ENTER() ENTER_IF(false)
+#define ENTER_IN_CONTEXT() ENTER_IF(true)

@@ -1,0 +1,256 @@
+// Streams, events, copies and the kernel. Nothing runs before somebody waits for it.
+#include <unistd.h>
+
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "kernel.h"
+#include "state.h"
+
+struct Work {
+    std::vector<Allocation*> uses;
+    std::function<void()> run;
+};
+
+struct CUstream_st {
+    CUcontext context;
+    std::deque<Work> queued = {};
+    uint64_t finished = 0;
+};
+
+struct CUevent_st {
+    CUcontext context;
+    CUstream stream = nullptr;
+    uint64_t position = 0;
+    bool polled = false;
+};
+
+struct CUmod_st {
+    CUcontext context;
+    std::string ptx;
+};
+
+struct CUfunc_st {
+    CUcontext context;
+};
+
+// For the calls that take no stream. A copy to a GPU may return before it has landed.
+static CUstream_st default_streams[2];
+
+static CUstream default_stream() {
+    CUstream stream = &default_streams[ordinal_of(current())];
+    stream->context = current();
+    return stream;
+}
+
+#define ENTER_WITH(thing)                                                                    \
+    ENTER_IN_CONTEXT();                                                                      \
+    if (!thing || thing->context != current())                                               \
+    return violation(__func__, "the " #thing " is not of the thread's context", CUDA_ERROR_INVALID_HANDLE)
+
+static void enqueue(CUstream stream, Work work) {
+    for (Allocation* used : work.uses) used->queued_uses++;
+    stream->queued.push_back(std::move(work));
+}
+
+static uint64_t end_of(CUstream stream) { return stream->finished + stream->queued.size(); }
+
+static void run_until(CUstream stream, uint64_t position) {
+    for (; stream->finished < position; stream->finished++) {
+        const Work work = std::move(stream->queued.front());
+        stream->queued.pop_front();
+        bool mapped = true;
+        for (Allocation* used : work.uses) used->queued_uses--, mapped &= used->opened > 0;
+        mapped ? work.run() : void(violation("stream work", "a use after close"));
+    }
+}
+
+// Checks a range, and finds its bytes.
+static char* use(const char* call, Work& work, CUcontext context, CUdeviceptr address, size_t bytes) {
+    Allocation* found = reach(call, context, address, bytes);
+    if (!found) return nullptr;
+    work.uses.push_back(found);
+    return found->data + (address - found->base);
+}
+
+// Either side may be host memory that the driver does not know, which it then copies at once.
+static CUresult copy(const char* call, CUstream stream, CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    Work work;
+    char* target = allocation_at(to) ? use(call, work, current(), to, bytes) : (char*)to;
+    char* source = allocation_at(from) ? use(call, work, current(), from, bytes) : (char*)from;
+    if (!target || !source) return CUDA_ERROR_INVALID_VALUE;
+    if (allocation_at(from)) {
+        work.run = [=] { memmove(target, source, bytes); };
+    } else {
+        work.run = [=, staged = std::string(source, bytes)] { memcpy(target, staged.data(), bytes); };
+    }
+    enqueue(stream, std::move(work));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+    ENTER_IN_CONTEXT();
+    *stream = new CUstream_st{current()};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    ENTER_WITH(stream);
+    run_until(stream, end_of(stream));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+    ENTER_IN_CONTEXT();
+    run_until(default_stream(), end_of(default_stream()));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+    ENTER_IN_CONTEXT();
+    *event = new CUevent_st{current()};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    ENTER_WITH(stream);
+    if (event->context != current()) return violation(__func__, "another context's event");
+    *event = {current(), stream, end_of(stream)};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    ENTER_WITH(event);
+    if (!access(control_file("hold").c_str(), F_OK)) {
+        append("held", "");
+        lock.unlock();
+        while (!access(control_file("hold").c_str(), F_OK)) usleep(2000);
+        lock.lock();
+    }
+    if (event->stream) run_until(event->stream, event->position);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    ENTER_IN_CONTEXT();
+    if (!event->stream || event->stream->finished >= event->position) return CUDA_SUCCESS;
+    if (!event->polled) {
+        event->polled = true;
+        return CUDA_ERROR_NOT_READY;
+    }
+    run_until(event->stream, event->position);
+    return CUDA_SUCCESS;
+}
+
+#define COPY_ASYNC(name, From)                                                   \
+    CUresult name(CUdeviceptr to, From from, size_t bytes, CUstream stream) {    \
+        ENTER_WITH(stream);                                                      \
+        append("calls", __func__);                                               \
+        return copy(__func__, stream, to, CUdeviceptr(from), bytes);             \
+    }
+COPY_ASYNC(cuMemcpyAsync, CUdeviceptr)
+COPY_ASYNC(cuMemcpyDtoDAsync, CUdeviceptr)
+COPY_ASYNC(cuMemcpyHtoDAsync, const void*)
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
+    ENTER_IN_CONTEXT();
+    if (!reach(__func__, current(), to, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    return copy(__func__, default_stream(), to, CUdeviceptr(from), bytes);
+}
+
+CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    ENTER_IN_CONTEXT();
+    return copy(__func__, default_stream(), to, from, bytes);
+}
+
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+    ENTER_IN_CONTEXT();
+    if (!reach(__func__, current(), from, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    const CUresult result = copy(__func__, default_stream(), CUdeviceptr(to), from, bytes);
+    run_until(default_stream(), end_of(default_stream()));
+    return result;
+}
+
+CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) {
+    ENTER_IN_CONTEXT();
+    Work work;
+    char* target = use(__func__, work, current(), to, bytes);
+    if (!target) return CUDA_ERROR_INVALID_VALUE;
+    work.run = [=] { memset(target, value, bytes); };
+    enqueue(default_stream(), std::move(work));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, size_t* sizes, size_t count,
+                            CUmemcpyAttributes* attributes, size_t* firsts, size_t attribute_count,
+                            size_t* failed_at, CUstream stream) {
+    ENTER_WITH(stream);
+    append("calls", __func__);
+    if (!count || attribute_count != 1 || firsts[0] || !failed_at ||
+        attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM) {
+        return violation(__func__, "an empty batch, or the wrong attributes");
+    }
+    for (size_t n = count; n--;) {
+        if (!reach(__func__, current(), targets[n], sizes[n]) ||
+            !reach(__func__, current(), sources[n], sizes[n])) {
+            *failed_at = n;
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        copy(__func__, stream, targets[n], sources[n], sizes[n]);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    ENTER_IN_CONTEXT();
+    *module = new CUmod_st{current(), (const char*)image};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    ENTER_WITH(module);
+    if (module->ptx.find(std::string(".entry ") + name + "(") == std::string::npos) {
+        return CUDA_ERROR_NOT_FOUND;
+    }
+    *function = new CUfunc_st{current()};
+    return CUDA_SUCCESS;
+}
+
+// Checks each tile as the table stands when the kernel starts, and runs it.
+static void run_tiles(CUcontext context, const Tile* tiles, unsigned count) {
+    for (unsigned n = count; n--;) {
+        Tile tile = tiles[n];
+        Work work;
+        auto find = [&](u64 address, u64 stride) {
+            const u64 bytes = (tile.count - 1) * stride + tile.bytes;
+            return u64(use("the kernel", work, context, address, bytes));
+        };
+        if (!(tile.to = find(tile.to, tile.to_stride))) return;
+        if (tile.from && !(tile.from = find(tile.from, tile.from_stride))) return;
+        run_kernel(&tile, 1, THREADS);
+    }
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** parameters, void** extra) {
+    ENTER_WITH(stream);
+    append("calls", __func__);
+    if (function->context != current()) return violation(__func__, "another context's kernel");
+    if (!blocks || threads != THREADS || grid_y * grid_z * block_y * block_z != 1 || shared_bytes || extra) {
+        return violation(__func__, "a shape that the kernel was not written for");
+    }
+    Work work;
+    const CUdeviceptr table = *(CUdeviceptr*)parameters[0];
+    const auto* tiles = (const Tile*)use(__func__, work, current(), table, blocks * sizeof(Tile));
+    if (!tiles) return CUDA_ERROR_INVALID_VALUE;
+    work.run = [=] { run_tiles(stream->context, tiles, blocks); };
+    enqueue(stream, std::move(work));
+    return CUDA_SUCCESS;
+}

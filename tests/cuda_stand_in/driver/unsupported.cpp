@@ -1,0 +1,37 @@
+// What UCX's CUDA module links to, and can do without. The library is its libnvidia-ml too.
+#define CUDA(name) \
+    extern "C" int name() { return 801; }
+#define NVML(name) \
+    extern "C" int name() { return 3; }
+
+CUDA(cuMemAddressFree)
+CUDA(cuMemAddressReserve)
+CUDA(cuMemCreate)
+CUDA(cuMemExportToShareableHandle)
+CUDA(cuMemGetAllocationGranularity)
+CUDA(cuMemGetAllocationPropertiesFromHandle)
+CUDA(cuMemImportFromShareableHandle)
+CUDA(cuMemMap)
+CUDA(cuMemPoolDestroy)
+CUDA(cuMemPoolExportPointer)
+CUDA(cuMemPoolExportToShareableHandle)
+CUDA(cuMemPoolImportFromShareableHandle)
+CUDA(cuMemPoolImportPointer)
+CUDA(cuMemPoolSetAccess)
+CUDA(cuMemRangeGetAttribute)
+CUDA(cuMemRelease)
+CUDA(cuMemRetainAllocationHandle)
+CUDA(cuMemSetAccess)
+CUDA(cuMemUnmap)
+CUDA(cuStreamAddCallback)
+
+NVML(nvmlDeviceGetCount_v2)
+NVML(nvmlDeviceGetFieldValues)
+NVML(nvmlDeviceGetGpuFabricInfo)
+NVML(nvmlDeviceGetHandleByIndex)
+NVML(nvmlDeviceGetNvLinkRemotePciInfo)
+NVML(nvmlDeviceGetPciInfo_v3)
+
+extern "C" int nvmlInit_v2() { return 0; }
+extern "C" int nvmlShutdown() { return 0; }
+extern "C" const char* nvmlErrorString() { return "not supported by the stand-in"; }

@@ -1,0 +1,70 @@
+"""Building the stand-in, and steering the copy of it in one process."""
+
+import functools
+import hashlib
+import importlib.metadata
+import subprocess
+import tempfile
+from pathlib import Path
+
+from harness import ROOT, wait_for
+
+SOURCES = Path(__file__).parent / "driver"
+
+
+@functools.cache
+def build():
+    """The folder that holds the library, under each name by which it is looked for."""
+    header = next(
+        f for f in importlib.metadata.files("nvidia-cuda-runtime-cu12") if f.name == "cuda.h"
+    )
+    inputs = [*sorted(SOURCES.iterdir()), ROOT / "src/memory/cuda/copy.cu", Path(__file__)]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
+    folder = ROOT / "target/cuda-stand-in" / digest[:16]
+    library = folder / "libcuda.so.1"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        flags = "-std=c++17 -O1 -shared -fPIC -Wall -Werror -Wno-unknown-pragmas -pthread"
+        # A GPU faults on a misaligned access.
+        flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing"
+        command = ["g++", *flags.split(), f"-isystem{header.locate().parent}"]
+        command += ["-Wl,-soname,libcuda.so.1", "-o", folder / "new", *SOURCES.glob("*.cpp")]
+        subprocess.run(command, check=True)
+        for alias in ("libcuda.so", "libnvidia-ml.so.1"):
+            (folder / alias).symlink_to(library.name)
+        (folder / "new").rename(library)
+    return folder
+
+
+class Control:
+    """The files through which a test sees and steers one process's stand-in."""
+
+    def __init__(self, parent):
+        self.folder = Path(tempfile.mkdtemp(prefix="driver-", dir=parent))
+        self.env = {
+            "LD_LIBRARY_PATH": str(build()),
+            "STAND_IN_DIR": str(self.folder),
+            "CUDA_VISIBLE_DEVICES": "0,1",
+        }
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def take_calls(self):
+        calls = self.lines("calls")
+        (self.folder / "calls").unlink(missing_ok=True)
+        return calls
+
+    def fail(self, function, code):
+        (self.folder / "fail").write_text(f"{function} {code}")
+
+    def hold(self):
+        (self.folder / "hold").touch()
+
+    def wait_held(self):
+        """Returns once a copy is running, and cannot finish."""
+        wait_for((self.folder / "held").exists, "a copy to start")
+
+    def release(self):
+        (self.folder / "hold").unlink()

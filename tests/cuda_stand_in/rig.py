@@ -1,0 +1,57 @@
+"""A cluster whose sidecars and ranks use the stand-in."""
+
+import itertools
+from pathlib import Path
+
+import kvferry
+import kvferry.cuda
+from cuda_stand_in import tensor
+from cuda_stand_in.library import Control
+from gpu.exact import SHORT
+from harness import Cluster
+
+HOST = None
+
+_ids = itertools.count(1)
+
+
+class Rig(Cluster):
+    def sidecar(self, env=None, **options):
+        """The sidecar also gets the attribute ``driver``. Its GPUs' ordinals are not the ranks'."""
+        control = Control(self.folder)
+        env = control.env | {"CUDA_VISIBLE_DEVICES": "1,0"} | (env or {})
+        sidecar = super().sidecar(env=env, **{"staging_size": "8MiB", "transport": "tcp"} | options)
+        sidecar.driver = control
+        return sidecar
+
+    def rank(self, sidecar, role, gpu, layout=SHORT, num_blocks=64, misalign=0, **options):
+        options = {"engine_id": f"gpu-{next(_ids)}", "model": "test-model", **options}
+        if gpu is HOST:
+            return self.attach(sidecar, role, layout, num_blocks, **options)
+        tensors = tensor.layers(gpu, layout, num_blocks, misalign)
+        rank = kvferry.cuda.attach(sidecar.socket, tensors, role=role, layout=layout, **options)
+        rank.engine_id, rank.layout, rank.num_blocks = options["engine_id"], layout, num_blocks
+        rank.sidecar, rank.layer = sidecar, tensors.__getitem__
+        self.ranks.append(rank)
+        return rank
+
+    def ends(self, transport, **options):
+        """The producer's sidecar and the consumer's."""
+        if transport == "local":
+            return (self.sidecar(**options),) * 2
+        return tuple(self.sidecar(transport=transport, **options) for _ in range(2))
+
+    def ranks_on(self, ends, gpus=(0, 0), layout=SHORT, **options):
+        roles = ("kv_producer", "kv_consumer")
+        places = zip(ends, roles, gpus, strict=True)
+        return [self.rank(*place, layout, **options) for place in places]
+
+    def close(self):
+        violations = [path.read_text() for path in Path(self.folder).glob("*/violations")]
+        super().close()
+        assert not violations, violations
+
+
+def mapped(sidecar):
+    """How many of the stand-in's allocations the sidecar has mapped, its own included."""
+    return Path(f"/proc/{sidecar.pid}/maps").read_text().count("stand-in-allocation")

@@ -1,0 +1,1 @@
+"""The suite for a real GPU, with real torch processes. docs/gpu.md says how to run it."""

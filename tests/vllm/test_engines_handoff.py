@@ -99,7 +99,7 @@ def test_a_ticket_survives_added_keys_and_integers_turned_into_floats(fleet, dec
     prompt = new_prompt(100)
     ticket = json.loads(json.dumps(fleet.prefill.prefill(prompt)), parse_int=float)
     with fleet.transferring(decode, 100):
-        assert fleet.agrees(prompt, decode.complete(prompt, ticket | {"router": {"hop": 1}}))
+        assert fleet.agrees(prompt, decode.complete(prompt, ticket | {"router": [1] * 500_000}))
 
 
 def test_a_cache_salt_is_part_of_the_prompt(fleet, decode):

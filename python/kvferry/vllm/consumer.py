@@ -47,7 +47,8 @@ class Consumer:
     def arrive(self, request: Request) -> None:
         if not asks_for(request, "do_remote_prefill"):
             return
-        ticket = dict(request.kv_transfer_params)
+        # Routers put other things beside the ticket, even the whole prompt.
+        ticket = {"kvferry": request.kv_transfer_params.get("kvferry")}
         if request.abort_immediately:
             self._rejected(ticket)
             return

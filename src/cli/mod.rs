@@ -1,6 +1,8 @@
 //! The command line.
 
 mod config;
+mod demo;
+mod rig;
 mod serve;
 mod status;
 mod values;
@@ -24,12 +26,20 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Show a sidecar's ranks, leases and loads; exits 0 only if it is ready
     Status(status::Args),
+    /// Move a prompt's pages between two sidecars, then break a load halfway
+    Demo(demo::Args),
+    /// A worker of `demo` or `bench`
+    #[command(hide = true)]
+    Worker,
 }
 
 pub fn main() -> ExitCode {
+    rig::follow_parent();
     let result = config::parse::<Cli>().and_then(|cli| match cli.command {
         Command::Serve(args) => serve::run(*args),
         Command::Status(args) => block_on(status::run(args)),
+        Command::Demo(args) => block_on(rig::until_signal(demo::run(args))),
+        Command::Worker => block_on(rig::until_signal(rig::work_for_parent())),
     });
     result.unwrap_or_else(|error| {
         eprintln!("kvferry: {error:#}");

@@ -1,8 +1,18 @@
 //! The Rust client of a sidecar, used by the command line and by tests.
 
+mod dense;
+mod link;
+mod pool;
+mod rank;
+mod ticket;
+
 use std::{path::Path, time::Duration};
 
 use anyhow::Context;
+pub use dense::{Cell, Dense, Order};
+pub use pool::{Pool, PoolKind};
+pub use rank::{Answer, Rank};
+pub use ticket::{digest, new_ticket};
 use tokio::{net::UnixStream, time::timeout};
 
 use crate::wire::{http2::Channel, pb, pb::admin_client::AdminClient};

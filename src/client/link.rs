@@ -1,0 +1,60 @@
+//! A rank's lifeline: it shares the pool, and tells when the sidecar can no longer touch it.
+
+use std::{os::fd::OwnedFd, path::Path, sync::Arc};
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use rustix::net::{self, SocketAddrUnix};
+use tokio::io::unix::AsyncFd;
+
+use super::Pool;
+use crate::wire::{
+    lifeline::{self, Lifeline, WORKER_VERSION},
+    pb::{self, lifeline::Message as Said},
+};
+
+pub struct Link {
+    lifeline: Lifeline,
+    pidfd: AsyncFd<OwnedFd>,
+    /// Not to be freed while the sidecar may touch it.
+    _pool: Arc<dyn Pool>,
+}
+
+impl Link {
+    /// Returns the link, and the token for `Attach`.
+    pub async fn share(socket: &Path, pool: Arc<dyn Pool>) -> anyhow::Result<(Self, Bytes)> {
+        let (path, connection) = (lifeline::path(socket), lifeline::socket()?);
+        net::connect(&connection, &SocketAddrUnix::new(&path)?)
+            .with_context(|| format!("no sidecar answers at {}", path.display()))?;
+        let lifeline = Lifeline::new(connection)?;
+        let (region, fd) = pool.share();
+        let request = pb::ShareMemory { version: WORKER_VERSION, regions: vec![region] };
+        lifeline.send(&request, fd.as_slice()).await?;
+        let (reply, mut fds) = lifeline.receive::<pb::Lifeline>().await?.unwrap_or_default();
+        match (reply.message, fds.pop()) {
+            (Some(Said::Token(token)), Some(pidfd)) => {
+                Ok((Self { lifeline, pidfd: crate::transport::watch(pidfd)?, _pool: pool }, token))
+            }
+            (Some(Said::Refusal(why)), _) => bail!("the sidecar refused the pool: {why}"),
+            _ => bail!("the sidecar closed {} without taking the pool", path.display()),
+        }
+    }
+
+    /// Returns on the sidecar's word or once its process has exited, and never for a closed socket
+    /// or a timeout: a frozen sidecar may wake.
+    pub async fn detach(self) {
+        self.lifeline.hang_up();
+        let word = async {
+            while let Ok(Some((said, _))) = self.lifeline.receive::<pb::Lifeline>().await {
+                if said.message == Some(Said::Detached(true)) {
+                    return;
+                }
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = word => {}
+            Ok(_) = self.pidfd.readable() => {}
+        }
+    }
+}

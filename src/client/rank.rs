@@ -1,0 +1,204 @@
+//! One rank, attached to one run of a sidecar.
+//!
+//! An offer or a load lends its blocks until its [`Answer`] resolves. If the stream breaks, the
+//! answers that are still owed resolve as `sidecar_lost`, but only once the sidecar cannot touch the
+//! pool. So do all later ones: to use a restarted sidecar, attach again.
+
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+use super::{Pool, link::Link};
+use crate::{
+    handoff::{Reason, Status, limits},
+    wire::{
+        http2::Channel,
+        pb::{
+            self, sidecar_message::Message as Said, worker_client::WorkerClient,
+            worker_message::Message as Say,
+        },
+    },
+};
+
+/// Mapping a large pool takes seconds.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
+const OUTBOX: usize = 1024;
+
+/// Resolves when the rank has its blocks back. Dropping it does not bring them back.
+pub type Answer<T> = BoxFuture<'static, T>;
+
+/// Requests by id. Dropping a sender tells its answer that the sidecar is lost.
+type Owed<T> = HashMap<String, oneshot::Sender<T>>;
+
+#[derive(Default)]
+struct Ledger {
+    leases: Owed<pb::Released>,
+    loads: Owed<pb::Outcome>,
+    /// Why the attachment is over, once it is.
+    over: Option<String>,
+}
+
+/// Dropping it detaches the rank.
+pub struct Rank {
+    address: String,
+    on_failure: Status,
+    outbox: mpsc::Sender<pb::WorkerMessage>,
+    ledger: Arc<Mutex<Ledger>>,
+    listener: JoinHandle<()>,
+}
+
+impl Rank {
+    /// Shares `pool` as region 0 and attaches it. The request's `token` is filled in here.
+    pub async fn attach(
+        socket: &Path,
+        pool: Arc<dyn Pool>,
+        request: pb::Attach,
+    ) -> anyhow::Result<Self> {
+        let recomputes = request.on_load_failure == "recompute";
+        let (outbox, sent) = mpsc::channel(OUTBOX);
+        let attach = async {
+            let channel = super::connect(socket).await?;
+            let (link, token) = Link::share(socket, pool).await?;
+            let message = Some(Say::Attach(pb::Attach { token, ..request }));
+            outbox.send(pb::WorkerMessage { message }).await?;
+            let mut client = WorkerClient::with_origin(channel, Channel::origin())
+                .max_decoding_message_size(limits::MESSAGE_BYTES);
+            let refused = |status: tonic::Status| anyhow!("cannot attach: {}", status.message());
+            let call = client.attach(ReceiverStream::new(sent)).await;
+            let mut inbound = call.map_err(refused)?.into_inner();
+            match inbound.message().await.map_err(refused)?.and_then(|first| first.message) {
+                Some(Said::Attached(attached)) => Ok((link, inbound, attached.address)),
+                _ => bail!("the sidecar ended the stream without attaching the rank"),
+            }
+        };
+        let (link, inbound, address) =
+            timeout(ATTACH_TIMEOUT, attach).await.with_context(|| {
+                format!("the sidecar at {} was silent for {ATTACH_TIMEOUT:?}", socket.display())
+            })??;
+        let ledger = Arc::<Mutex<Ledger>>::default();
+        let listener = tokio::spawn(listen(inbound, link, ledger.clone()));
+        let on_failure = if recomputes { Status::Recompute } else { Status::Failed };
+        Ok(Self { address, on_failure, outbox, ledger, listener })
+    }
+
+    /// What tickets should name for this rank.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Fails only for a request id that is still active.
+    pub async fn offer(&self, offer: pb::Offer) -> anyhow::Result<Answer<pb::Released>> {
+        let request_id = offer.request_id.clone();
+        let lost = |request_id, message| pb::Released {
+            request_id,
+            cause: Reason::SidecarLost.to_string(),
+            message,
+        };
+        self.lend(request_id, Say::Offer(offer), |ledger| &mut ledger.leases, lost).await
+    }
+
+    /// Fails only for a request id that is still active.
+    pub async fn load(&self, load: pb::Load) -> anyhow::Result<Answer<pb::Outcome>> {
+        let (request_id, valid_tokens) = (load.request_id.clone(), load.cached_tokens);
+        let status = self.on_failure.as_str().into();
+        let lost = move |request_id, why: String| pb::Outcome {
+            request_id,
+            status,
+            valid_tokens,
+            failure: Some(Reason::SidecarLost.because(why).into()),
+            ..Default::default()
+        };
+        self.lend(request_id, Say::Load(load), |ledger| &mut ledger.loads, lost).await
+    }
+
+    pub async fn extend(&self, extend: pb::Extend) {
+        self.tell(Say::Extend(extend)).await;
+    }
+
+    pub async fn hold(&self, hold: pb::Hold) {
+        self.tell(Say::Hold(hold)).await;
+    }
+
+    /// The load's answer still resolves.
+    pub async fn cancel(&self, request_id: String) {
+        self.tell(Say::Cancel(pb::Cancel { request_id })).await;
+    }
+
+    pub async fn release(&self, release: pb::Release) {
+        self.tell(Say::Release(release)).await;
+    }
+
+    /// Returns once the sidecar cannot touch the pool.
+    pub async fn close(self) {
+        drop(self.outbox);
+        self.listener.await.ok();
+    }
+
+    async fn tell(&self, message: Say) {
+        self.outbox.send(pb::WorkerMessage { message: Some(message) }).await.ok();
+    }
+
+    async fn lend<T: Send + 'static>(
+        &self,
+        request_id: String,
+        message: Say,
+        owed: fn(&mut Ledger) -> &mut Owed<T>,
+        lost: impl FnOnce(String, String) -> T + Send + 'static,
+    ) -> anyhow::Result<Answer<T>> {
+        // The only wait comes first, so that a caller who gives up leaves no request half made.
+        let place = self.outbox.reserve().await;
+        let (answer, answered) = oneshot::channel();
+        let mut ledger = self.ledger.lock();
+        ensure!(
+            !owed(&mut ledger).contains_key(&request_id),
+            "request {request_id:?} is still active; wait for its answer, or use another id"
+        );
+        if ledger.over.is_none() {
+            owed(&mut ledger).insert(request_id.clone(), answer);
+        }
+        if let Ok(place) = place {
+            place.send(pb::WorkerMessage { message: Some(message) });
+        }
+        let ledger = self.ledger.clone();
+        Ok(Box::pin(async move {
+            let why = || ledger.lock().over.clone().unwrap_or_default();
+            answered.await.unwrap_or_else(|_| lost(request_id, why()))
+        }))
+    }
+}
+
+async fn listen(
+    mut inbound: Streaming<pb::SidecarMessage>,
+    link: Link,
+    ledger: Arc<Mutex<Ledger>>,
+) {
+    let why = loop {
+        match inbound.message().await.map(|said| said.map(|said| said.message)) {
+            Ok(Some(Some(Said::Released(released)))) => {
+                if let Some(answer) = ledger.lock().leases.remove(&released.request_id) {
+                    answer.send(released).ok();
+                }
+            }
+            Ok(Some(Some(Said::Outcome(outcome)))) => {
+                if let Some(answer) = ledger.lock().loads.remove(&outcome.request_id) {
+                    answer.send(outcome).ok();
+                }
+            }
+            Ok(Some(_)) => {}
+            Ok(None) => break "the rank is no longer attached to its sidecar".into(),
+            Err(status) => break format!("the rank lost its sidecar: {}", status.message()),
+        }
+    };
+    drop(inbound);
+    link.detach().await;
+    *ledger.lock() = Ledger { over: Some(why), ..Default::default() };
+}

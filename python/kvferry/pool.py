@@ -86,20 +86,27 @@ class Pool:
             self._maps[index] = mmap.mmap(region.fd, region.size)
         return self._maps[index]
 
-    def blocks(self, block_ids: BlockIds, tokens: int, *, final: bool) -> list[worker_pb2.Blocks]:
-        """Checks that the lists hold ``tokens`` tokens, inside the pool, and encodes them."""
+    def blocks(
+        self, block_ids: BlockIds, tokens: int, *, final: bool, written_from: int | None = None
+    ) -> list[worker_pb2.Blocks]:
+        """Checks that the lists hold ``tokens`` tokens, inside the pool, and encodes them.
+
+        Blocks that will be written, from the token ``written_from`` on, must also differ.
+        """
         groups = self.layout.groups
         nested = len(block_ids) > 0 and hasattr(block_ids[0], "__len__")
         lists = cast(Sequence[Integers], block_ids if nested else [block_ids] * len(groups))
         if len(lists) != len(groups) or (len(groups) > 1 and len(block_ids) > 0 and not nested):
             raise Error(f"block_ids must be one list for each of the pool's {len(groups)} groups")
         return [
-            _encode(group, ids, tokens if final or group.kind == "full" else 0)
+            _encode(group, ids, tokens if final or group.kind == "full" else 0, written_from)
             for group, ids in zip(groups, lists, strict=True)
         ]
 
 
-def _encode(group: Group, block_ids: Integers, tokens: int) -> worker_pb2.Blocks:
+def _encode(
+    group: Group, block_ids: Integers, tokens: int, written_from: int | None
+) -> worker_pb2.Blocks:
     ids = block_ids.tolist() if isinstance(block_ids, np.ndarray) else block_ids
     span = group.block_tokens * group.dcp_size
     needed = min(tokens, 1) if group.kind == "state" else -(-tokens // span)
@@ -109,6 +116,10 @@ def _encode(group: Group, block_ids: Integers, tokens: int) -> worker_pb2.Blocks
         if len(ids) and not 0 <= min(ids) <= max(ids) < group.num_blocks:
             outside = next(block for block in ids if not 0 <= block < group.num_blocks)
             raise Error(f"block id {outside} is outside the pool of {group.num_blocks} blocks")
+        if written_from is not None and group.kind == "full":
+            written = ids[written_from // span : needed]
+            if len(set(written)) < len(written):
+                raise Error("a block id is given twice; each part of a prompt needs its own block")
         return worker_pb2.Blocks(ids=ids if group.kind == "state" else ids[:needed])
     except (TypeError, ValueError) as error:
         raise Error(f"block ids must be integers: {error}") from None

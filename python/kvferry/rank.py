@@ -225,7 +225,7 @@ class Rank:
             request_id=_checked(request_id),
             ticket=encode_ticket(ticket),
             digest=digest,
-            blocks=self._pool.blocks(block_ids, covered, final=True),
+            blocks=self._pool.blocks(block_ids, covered, final=True, written_from=cached_tokens),
             cached_tokens=operator.index(cached_tokens),
         )
         release = pb.Release(ticket=request.ticket, digest=digest)

@@ -1,0 +1,35 @@
+"""Loads that are stopped partway, at a point that a test can rely on."""
+
+from harness.cluster import Handoff
+from harness.sidecar import wait_for
+
+TOKENS = 30_000
+#: For `Cluster.pair`. Over TCP a NIXL read needs the producer to run, so freezing it stops one.
+MANY_CHUNKS = {"num_blocks": 2048, "staging_size": "2MiB", "env": {"UCX_TLS": "tcp"}}
+
+
+def midway(cluster, producer, consumer):
+    """Starts a load and stops it with some tokens valid. Returns its handoff, future and proxy."""
+    proxy = cluster.proxy(producer.sidecar)
+    handoff = Handoff(producer, consumer, TOKENS, address=proxy.address).offered()
+    over_tcp = consumer.sidecar.flags["transport"] == "tcp"
+    step = {"data": 1 << 18} if over_tcp else {"control": 128}
+    proxy.allow(**step)
+    future = handoff.load()
+    wait_for(lambda: handoff.progress() or proxy.allow(**step), "some tokens to land")
+    assert not future.done()
+    return handoff, future, proxy
+
+
+def staged(cluster, producer, consumer):
+    """The same over NIXL, stopped where the producer has filled slots and not yet said so."""
+    proxy = cluster.proxy(producer.sidecar)
+    first = Handoff(producer, consumer, 1, address=proxy.address).offer()
+    assert first.load().result(30).status == first.released() == "loaded"
+    handoff = Handoff(producer, consumer, TOKENS, address=proxy.address).offered()
+    proxy.allow(control=0)
+    future = handoff.load()
+    # Too little at a time for the first Staged to slip through behind Opened.
+    wait_for(lambda: consumer.sidecar.status()["slots_in_use"] or proxy.allow(control=4))
+    wait_for(lambda: producer.sidecar.status()["slots_in_use"] > 1, "slots to be filled")
+    return handoff, future, proxy

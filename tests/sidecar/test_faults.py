@@ -1,0 +1,312 @@
+"""Loads that break in flight: a true prefix, no late write, and counts that return to zero."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kvferry
+from harness import ROOT, SMALL, Handoff, fill, wait_for
+from harness.midway import MANY_CHUNKS, TOKENS, midway, staged
+
+remote = pytest.mark.parametrize("transport", ["nixl", "tcp"])
+PATIENT = {**MANY_CHUNKS, "stall_timeout": "60s", "lease_ttl": "120s"}
+
+
+def loads_whole(producer, consumer, tokens=1000):
+    handoff = Handoff(producer, consumer, tokens).offer()
+    outcome = handoff.load().result(30)
+    assert outcome.status == "loaded", outcome
+    handoff.check()
+    wait_for(lambda: handoff.request_id in [end.request_id for end in producer.poll_released()])
+
+
+def attached_again(rank):
+    engines = lambda: [one["engine_id"] for one in rank.sidecar.status()["ranks"]]  # noqa: E731
+    wait_for(lambda: rank.engine_id in engines() and rank.attached, "the rank to attach again")
+
+
+@remote
+@pytest.mark.parametrize(("policy", "status"), [("recompute", "recompute"), ("fail", "failed")])
+def test_a_producer_killed_mid_load_leaves_an_intact_prefix(cluster, transport, policy, status):
+    producer, consumer = cluster.pair(transport, policy=policy, **PATIENT)
+    handoff, future, proxy = midway(cluster, producer, consumer)
+    producer.sidecar.kill()
+    proxy.open()
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason, outcome.transport) == (status, "peer_lost", transport)
+    assert 0 < outcome.valid_tokens < TOKENS
+    assert outcome.valid_tokens % SMALL.block_tokens == 0
+    handoff.check(outcome.valid_tokens)
+    assert handoff.released() == "sidecar_lost"
+    assert "peer_lost" in consumer.sidecar.log()
+    cluster.wait_idle()
+
+
+@remote
+def test_a_frozen_producer_that_wakes_touches_no_page_and_is_used_again(cluster, transport):
+    producer, consumer = cluster.pair(transport, **MANY_CHUNKS, stall_timeout="3s")
+    handoff, future, proxy = midway(cluster, producer, consumer)
+    producer.sidecar.freeze()
+    proxy.open()
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason) == ("recompute", "stalled")
+    handoff.check(outcome.valid_tokens)
+    handoff.write_canary()
+    producer.sidecar.thaw()
+    assert handoff.released() == "released"
+    cluster.wait_idle()
+    assert handoff.canary_lives()
+    loads_whole(producer, consumer)
+
+
+def test_an_abandoned_read_keeps_its_slot_from_other_loads_until_it_lands(cluster):
+    producer, consumer = cluster.pair("nixl", **PATIENT)
+    healthy = cluster.sidecar(transport="nixl", env=MANY_CHUNKS["env"])
+    healthy = cluster.attach(healthy, "kv_producer", num_blocks=2048)
+    handoff, future, proxy = staged(cluster, producer, consumer)
+    producer.sidecar.freeze()
+    proxy.open()
+    # Its reads are posted once the agent has served a later load.
+    loads_whole(healthy, consumer)
+    consumer.cancel(handoff.request_id)
+    assert future.result(30).status == "cancelled"
+    assert wait_for(lambda: consumer.sidecar.busy().keys() == {"slots_quarantined"})
+    loads_whole(healthy, consumer, TOKENS)
+    assert consumer.sidecar.status()["slots_quarantined"] > 0
+    handoff.write_canary()
+    producer.sidecar.thaw()
+    cluster.wait_idle()
+    assert handoff.canary_lives()
+
+
+def test_a_late_read_of_a_slot_that_was_taken_back_is_never_scattered(cluster):
+    hasty = cluster.sidecar(transport="nixl", staging_size="2MiB", stall_timeout="3s")
+    patient = cluster.sidecar(transport="nixl", staging_size="2MiB", stall_timeout="60s")
+    producer, other = (cluster.attach(hasty, "kv_producer", num_blocks=2048) for _ in range(2))
+    consumer, reader = (
+        cluster.attach(patient, "kv_consumer", num_blocks=2048, on_load_failure="recompute")
+        for _ in range(2)
+    )
+    handoff, future, proxy = staged(cluster, producer, consumer)
+    wait_for(lambda: hasty.status()["slots_in_use"] == 0, "the slots to be taken back")
+    loads_whole(other, reader, TOKENS)
+    proxy.open()
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason) == ("recompute", "stalled")
+    handoff.check(outcome.valid_tokens)
+    cluster.wait_idle()
+
+
+@remote
+def test_blocks_refilled_as_soon_as_they_are_released_never_reach_a_load(cluster, transport):
+    producer, consumer = cluster.pair(transport, **PATIENT)
+    handoff, future, proxy = midway(cluster, producer, consumer)
+    producer.release(
+        {
+            **handoff.ticket,
+            "kvferry": {**handoff.ticket["kvferry"], "addresses": [producer.address]},
+        }
+    )
+    assert handoff.released() == "released"
+    fill(producer, SMALL.layers, handoff.source, seed=0)
+    proxy.open()
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason) == ("recompute", "lease_gone")
+    handoff.check(outcome.valid_tokens)
+    cluster.wait_idle()
+
+
+@pytest.mark.parametrize("transport", ["local", "nixl", "tcp"])
+def test_release_cancel_expiry_and_completion_race_to_exactly_one_end(cluster, transport):
+    producer, consumer = cluster.pair(
+        transport, **MANY_CHUNKS, lease_ttl="300ms", lease_max_age="20ms"
+    )
+    for turn in range(45):
+        handoff = Handoff(producer, consumer, 400 * (1 + turn % 15)).offer()
+        future = handoff.load()
+        for _ in range(turn % 4):
+            consumer.sidecar.status()
+        if turn % 3 == 0:
+            producer.release(handoff.ticket)
+        elif turn % 3 == 1:
+            consumer.cancel(handoff.request_id)
+        handoff.released()
+        fill(producer, SMALL.layers, handoff.source, seed=0)
+        outcome = future.result(30)
+        assert outcome.reason in (None, "lease_gone")
+        handoff.check(outcome.valid_tokens)
+        handoff.write_canary()
+        cluster.wait_idle()
+        assert handoff.canary_lives()
+    assert producer.poll_released() == []
+
+
+@remote
+@pytest.mark.parametrize("producer_is", ["alive", "frozen", "dead"])
+@pytest.mark.parametrize("phase", ["before the offer", "in flight"])
+def test_cancel_gives_one_outcome_in_every_phase(cluster, transport, phase, producer_is):
+    producer, consumer = cluster.pair(transport, **PATIENT)
+    if phase == "in flight":
+        handoff, future, proxy = midway(cluster, producer, consumer)
+    else:
+        proxy = cluster.proxy(producer.sidecar)
+        handoff = Handoff(producer, consumer, 100, address=proxy.address)
+        future = handoff.load()
+        wait_for(lambda: proxy.passed["control"])
+    {"alive": lambda: None, "frozen": producer.sidecar.freeze, "dead": producer.sidecar.kill}[
+        producer_is
+    ]()
+    assert not future.cancel()
+    consumer.cancel(handoff.request_id)
+    outcome = future.result(30)
+    assert outcome.status == "cancelled" or (producer_is, outcome.status) == ("dead", "recompute")
+    handoff.check(outcome.valid_tokens)
+    handoff.write_canary()
+    proxy.open()
+    if producer_is != "dead":
+        producer.sidecar.thaw()
+        if phase == "before the offer":
+            handoff.offer()
+        assert handoff.released() == "released"
+    cluster.wait_idle()
+    assert handoff.canary_lives()
+
+
+@remote
+def test_decode_loads_from_each_of_twenty_restarts_on_one_address(cluster, transport):
+    producer, consumer = cluster.pair(transport, **MANY_CHUNKS)
+    descriptors = []
+    for _ in range(20):
+        loads_whole(producer, consumer)
+        descriptors.append(len(os.listdir(f"/proc/{consumer.sidecar.pid}/fd")))
+        handoff = Handoff(producer, consumer, 8000).offer()
+        future = handoff.load()
+        producer.sidecar.restart()
+        handoff.check(future.result(60).valid_tokens)
+        attached_again(producer)
+        assert handoff.released() in ("loaded", "sidecar_lost")
+    assert min(descriptors[-5:]) <= max(descriptors[:5]) + 2
+    cluster.wait_idle()
+
+
+@remote
+def test_a_rank_whose_own_sidecar_dies_gets_outcomes_and_attaches_again(cluster, transport):
+    producer, consumer = cluster.pair(transport, **PATIENT)
+    handoff, future, proxy = midway(cluster, producer, consumer)
+    consumer.sidecar.kill()
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason, outcome.valid_tokens) == (
+        "recompute",
+        "sidecar_lost",
+        0,
+    )
+    proxy.open()
+    assert handoff.released() == "released"
+    meanwhile = Handoff(producer, consumer, 100).offer()
+    assert meanwhile.load(cached_tokens=32).result(30).valid_tokens == 32
+    consumer.sidecar.start()
+    attached_again(consumer)
+    assert meanwhile.released() == "released"
+    loads_whole(producer, consumer)
+    cluster.wait_idle()
+
+
+def test_a_ticket_that_died_with_its_sidecar_is_known_to_the_next_one(cluster):
+    producer, consumer = cluster.pair("tcp", **PATIENT)
+    handoff = Handoff(producer, consumer, 100).offered()
+    producer.sidecar.restart()
+    assert handoff.released() == "sidecar_lost"
+    attached_again(producer)
+    assert handoff.load().result(30).reason == "lease_gone"
+
+
+def test_pages_stay_lent_while_the_ranks_own_sidecar_is_frozen(cluster):
+    producer, consumer = cluster.pair("tcp", **PATIENT)
+    handoff, future, _ = midway(cluster, producer, consumer)
+    consumer.sidecar.freeze()
+    consumer.cancel(handoff.request_id)
+    with ThreadPoolExecutor() as threads:
+        closing = threads.submit(consumer.close)
+        with pytest.raises(TimeoutError):
+            future.result(1)
+        assert not closing.done()
+        consumer.sidecar.kill()
+        assert future.result(30).status == "cancelled"
+
+
+@remote
+def test_a_stuck_peer_with_many_loads_delays_no_other(cluster, transport):
+    stuck, consumer = cluster.pair(transport, **PATIENT)
+    healthy = cluster.sidecar(transport=transport, env=MANY_CHUNKS["env"])
+    healthy = cluster.attach(healthy, "kv_producer")
+    _, first, proxy = midway(cluster, stuck, consumer)
+    futures = [first]
+    proxy.allow(control=20_000 if transport == "nixl" else None)
+    for n in range(40):
+        ticket = kvferry.new_ticket(stuck.engine_id, [proxy.address], TOKENS)
+        stuck.offer(f"r{n}", ticket, range(2048), [n] * TOKENS)
+        futures.append(consumer.load(f"r{n}", ticket, range(2048), [n] * TOKENS))
+    wait_for(lambda: len(consumer.sidecar.status()["loads"]) == 41)
+    stuck.sidecar.freeze()
+    loads_whole(healthy, cluster.attach(consumer.sidecar, "kv_consumer"))
+    assert not any(future.done() for future in futures)
+
+
+@remote
+def test_a_short_load_passes_a_long_one_from_the_same_peer(cluster, transport):
+    layout = kvferry.Layout(3, 2, 16, 512, "bfloat16")
+    producer, consumer = cluster.pair(transport, layout, **PATIENT)
+    long, future, proxy = midway(cluster, producer, consumer)
+    pair = (
+        cluster.attach(r.sidecar, role, layout)
+        for r, role in ((producer, "kv_producer"), (consumer, "kv_consumer"))
+    )
+    short = Handoff(*pair, 16, address=proxy.address).offered().load()
+    step = {"data": 1 << 18} if transport == "tcp" else {"control": 128}
+    wait_for(lambda: short.done() or proxy.allow(**step), "the short load")
+    assert short.result().status == "loaded"
+    assert not future.done()
+    proxy.open()
+    assert future.result(60).status == "loaded"
+    long.check()
+
+
+ENGINE = """
+import os, sys, kvferry
+layout = kvferry.Layout(3, 2, 16, 128, "bfloat16")
+print("attaching", flush=True)
+rank = kvferry.attach(sys.argv[1], engine_id="doomed", role="kv_producer", model="test-model",
+                      layout=layout, num_blocks=20_000)
+rank.offer("r", kvferry.new_ticket("doomed", [rank.address], 1), [0], [1])
+if os.fork() == 0:
+    sys.stdin.read()
+    os._exit(0)
+print("attached", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("when", ["its pool is mapped", "it has a lease and a forked child"])
+def test_a_killed_engines_pool_is_unmapped_and_its_name_is_free(cluster, when):
+    producer, consumer = cluster.pair("local")
+    sidecar = producer.sidecar
+
+    def pools():
+        with open(f"/proc/{sidecar.pid}/maps") as maps:
+            return maps.read().count("memfd:kvferry-pool")
+
+    command, pipe = [sys.executable, "-c", ENGINE, sidecar.socket], subprocess.PIPE
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env) as engine:
+        wait_for(lambda: pools() == 3, "the pool to be mapped")
+        if "lease" in when:
+            assert [engine.stdout.readline() for _ in range(2)][-1] == b"attached\n"
+            wait_for(lambda: sidecar.status()["leases"])
+        engine.kill()
+        wait_for(lambda: pools() == 2, "the pool to be unmapped")
+    sidecar.wait_idle()
+    loads_whole(producer, consumer)
+    loads_whole(cluster.attach(sidecar, "kv_producer", engine_id="doomed"), consumer)

@@ -2,7 +2,7 @@
 
 use std::{ptr, sync::Arc};
 
-use super::{Device, Memory, cuda};
+use super::{Device, Memory, cuda, stretch::Copier};
 use crate::{
     handoff::Failure,
     layout::{Move, Run},
@@ -47,18 +47,26 @@ pub async fn zero(holder: Arc<dyn Holder>, runs: Vec<Run>) -> Result<(), Failure
     Ok(())
 }
 
-fn on_host(from: &Memory, to: &Memory, moves: &[Move], _keep_cached: bool) -> Result<(), Failure> {
+fn on_host(from: &Memory, to: &Memory, moves: &[Move], keep_cached: bool) -> Result<(), Failure> {
+    let copier = Copier::new(keep_cached);
+    // Each stretch is copied one turn late, so that the next is already on its way from memory.
+    let (mut source, mut target, mut bytes) = (ptr::dangling(), ptr::dangling_mut(), 0);
+    let mut copy_and_queue = |next: (*const u8, *mut u8, usize)| {
+        copier.prefetch(next.0, next.2);
+        // SAFETY: the stretch is empty, or lies inside two host mappings that their holders keep
+        // alive. No reference into them exists, so an engine that breaks its loan can spoil only
+        // its own bytes.
+        unsafe { copier.copy(source, target, bytes) };
+        (source, target, bytes) = next;
+    };
     for one in moves {
         let (source, target) = (from.locate_on_host(&one.from)?, to.locate_on_host(&one.to)?);
         let bytes = one.from.bytes.min(one.to.bytes) as usize;
         for at in 0..one.from.count.min(one.to.count) {
             let source = (source + (at * one.from.stride) as usize) as *const u8;
-            let target = (target + (at * one.to.stride) as usize) as *mut u8;
-            // SAFETY: both runs lie inside host mappings that their holders keep alive. They may
-            // overlap, as when a rank loads its own offer. No reference into them exists, so an
-            // engine that breaks its loan can spoil only its own bytes.
-            unsafe { ptr::copy(source, target, bytes) };
+            copy_and_queue((source, (target + (at * one.to.stride) as usize) as *mut u8, bytes));
         }
     }
+    copy_and_queue((ptr::dangling(), ptr::dangling_mut(), 0));
     Ok(())
 }

@@ -9,6 +9,7 @@ mod host;
 mod loan;
 mod slots;
 mod socket;
+mod stretch;
 
 use std::{any::Any, fmt, str::FromStr, sync::Arc};
 

@@ -47,12 +47,27 @@ impl Slots {
     }
 }
 
+/// The way to the agent's thread. Its senders bound it: one read for each receive slot, and two
+/// commands for each remote.
+#[derive(Clone)]
+struct Commands {
+    queue: mpsc::Sender<Command>,
+    reader: thread::Thread,
+}
+
+impl Commands {
+    /// If the thread has died, the command's reply channel says so.
+    fn send(&self, command: Command) {
+        self.queue.send(command).ok();
+        self.reader.unpark();
+    }
+}
+
 pub struct Agent {
     device: Device,
     slots: Slots,
     interfaces: Vec<String>,
-    /// Bounded by its senders: one read for each receive slot, and two commands for each remote.
-    commands: mpsc::Sender<Command>,
+    commands: Commands,
 }
 
 impl Agent {
@@ -64,7 +79,7 @@ impl Agent {
         let base = memory.locate(&Run::contiguous(0, 0, 1)).map_err(|e| e.message)? as u64;
         // NIXL refuses a restarted peer under its old name.
         let name = format!("kvferry-{:016x}-{device}", sidecar.0);
-        let (commands, inbox) = mpsc::channel();
+        let (queue, inbox) = mpsc::channel();
         let (report, started) = mpsc::sync_channel(1);
         let (library, send) = (library.clone(), staging.send.clone());
         let run = move || match Reader::new(&library, &name, memory) {
@@ -74,7 +89,9 @@ impl Agent {
             }
             Err(error) => drop(report.send(Err(error))),
         };
-        thread::Builder::new().name("nixl".into()).spawn(run).map_err(|e| e.to_string())?;
+        let reader =
+            thread::Builder::new().name("nixl".into()).spawn(run).map_err(|e| e.to_string())?;
+        let commands = Commands { queue, reader: reader.thread().clone() };
         let facts = started.recv().map_err(|_| "the NIXL thread died while starting")??;
         let (metadata, gpu_ordinal) = (facts.metadata.into(), facts.gpu_ordinal);
         let slots = Slots { metadata, base, slot_bytes, count, gpu_ordinal };
@@ -98,7 +115,7 @@ impl Agent {
     pub async fn connect(&self, sidecar: SidecarId, slots: Slots) -> Result<Remote, Failure> {
         let (reply, fabric) = oneshot::channel();
         let slots = Arc::new(slots);
-        self.commands.send(Command::Connect(slots.clone(), reply)).ok();
+        self.commands.send(Command::Connect(slots.clone(), reply));
         // Made before the wait, so that giving up also makes the agent forget the peer.
         let mut remote = Remote {
             sidecar,
@@ -120,7 +137,7 @@ pub struct Remote {
     slots: Arc<Slots>,
     device: Device,
     fabric: Fabric,
-    commands: mpsc::Sender<Command>,
+    commands: Commands,
     last_progress: Mutex<Instant>,
     failed: AtomicBool,
 }
@@ -162,9 +179,15 @@ impl Remote {
         let target = to.memory().locate(&to.run(bytes)?)?;
         let (reply, ended) = oneshot::channel();
         let (peer, fabric, slot) = (self.slots.clone(), self.fabric, to.begin_read());
-        self.commands
-            .send(Command::Read(Read { peer, fabric, source, target, bytes, slot, reply }))
-            .ok();
+        self.commands.send(Command::Read(Read {
+            peer,
+            fabric,
+            source,
+            target,
+            bytes,
+            slot,
+            reply,
+        }));
         let (mut ended, mut since) = (pin!(ended), Instant::now());
         loop {
             if let Ok(result) = timeout_at((since + stall).into(), &mut ended).await {
@@ -185,7 +208,7 @@ impl Remote {
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        self.commands.send(Command::Forget(self.slots.clone())).ok();
+        self.commands.send(Command::Forget(self.slots.clone()));
     }
 }
 

@@ -8,8 +8,9 @@ use std::{
     fmt,
     sync::{
         Arc,
-        mpsc::{Receiver, RecvTimeoutError},
+        mpsc::{Receiver, TryRecvError},
     },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -166,6 +167,15 @@ impl Reader {
         let mut last_event = Instant::now();
         let mut notices = self.staging.gpu_ordinal.and_then(|_| NotificationMap::new().ok());
         loop {
+            match inbox.try_recv() {
+                Ok(command) => {
+                    self.handle(command);
+                    last_event = Instant::now();
+                    continue;
+                }
+                Err(TryRecvError::Disconnected) => break,
+                Err(TryRecvError::Empty) => {}
+            }
             let mut pause = match self.in_flight.is_empty() {
                 true => Duration::MAX,
                 false => (last_event.elapsed() / 8).clamp(shortest, LONGEST_PAUSE),
@@ -175,14 +185,8 @@ impl Reader {
                 self.agent.get_notifications(notices, None).ok();
                 pause = pause.min(ANSWER_PAUSES[usize::from(send.is_idle())]);
             }
-            match inbox.recv_timeout(pause) {
-                Ok(command) => {
-                    self.handle(command);
-                    last_event = Instant::now();
-                }
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => break,
-            }
+            // The channel's own timed wait would yield in a loop first.
+            thread::park_timeout(pause);
             if self.poll() {
                 last_event = Instant::now();
             }
@@ -254,9 +258,16 @@ impl Reader {
     /// Returns whether any read has ended.
     fn poll(&mut self) -> bool {
         let (before, mut at) = (self.in_flight.len(), 0);
-        while let Some((request, _)) = self.in_flight.get(at) {
+        // Each question costs system calls, and one peer's reads end in order.
+        let mut waiting_for = Vec::new();
+        while let Some((request, read)) = self.in_flight.get(at) {
+            let peer = Arc::as_ptr(&read.peer);
+            if waiting_for.contains(&peer) {
+                at += 1;
+                continue;
+            }
             match self.agent.get_xfer_status(request) {
-                Ok(XferStatus::InProgress) => at += 1,
+                Ok(XferStatus::InProgress) => waiting_for.push(peer),
                 ended => {
                     let (request, read) = self.in_flight.remove(at);
                     self.finish(request, read, ended.map(drop));

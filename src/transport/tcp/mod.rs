@@ -39,7 +39,7 @@ pub struct Connections {
 impl Connections {
     /// One thread's copying fills one connection, so there is one for each.
     pub fn new(threads: &DataThreads, dial: Dial) -> Self {
-        let count = threads.count().max(2);
+        let count = super::nixl::tune("CONNS", threads.count().max(2) as u64) as usize;
         Self { dial, count, turns: Semaphore::new(count), idle: Mutex::default() }
     }
 
@@ -83,7 +83,10 @@ impl Transport for Tcp {
     }
 
     fn pace(&self) -> Pace {
-        Pace { chunk_bytes: CHUNK_BYTES, depth: self.connections.count + 1 }
+        Pace {
+            chunk_bytes: super::nixl::tune("TCHUNK", CHUNK_BYTES),
+            depth: self.connections.count + 1,
+        }
     }
 
     fn fetch<'a>(

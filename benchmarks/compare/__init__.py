@@ -1,0 +1,1 @@
+"""kvferry beside its peers, interleaved, on the same scattered pages. Run scripts/compare."""

@@ -1,0 +1,95 @@
+"""What kvferry costs when there is little to move, beside an empty gRPC call in the same run.
+
+Run it as `.venv/bin/python benchmarks/latency.py`, after scripts/setup.
+"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import kvferry
+from compare.ferry import Ferry
+from compare.workload import BLOCK_TOKENS, LAYERS, Workload
+from kvferry.admin import open_channel
+
+ROUNDS = 300
+IDLE_SECONDS = 10
+
+
+def ferry(stack: ExitStack, transport: str, page_bytes: int, blocks: int) -> Ferry:
+    """Ranks with pools of ``blocks`` blocks, set to load one."""
+    source, target = (kvferry.HostRegion.allocate(blocks * LAYERS * page_bytes) for _ in range(2))
+    work = Workload(page_bytes, LAYERS * page_bytes, source, target)
+    return stack.enter_context(closing(Ferry(transport, work, {"UCX_TLS": "tcp"})))
+
+
+def engine_thread(pair: Ferry, tokens: int) -> tuple[float, float]:
+    """The time that the caller spends in `offer`, and in `load`."""
+    token_ids, blocks = list(range(1000, 1000 + tokens)), list(range(tokens // BLOCK_TOKENS))
+    ticket = kvferry.new_ticket("kv_producer", [pair.producer.address], tokens)
+    started = time.perf_counter()
+    pair.producer.offer("request", ticket, blocks, token_ids)
+    offered = time.perf_counter() - started
+    time.sleep(0.001)
+    started = time.perf_counter()
+    future = pair.consumer.load("request", ticket, blocks, token_ids)
+    submitted = time.perf_counter() - started
+    if future.result().status != "loaded":
+        raise RuntimeError(future.result())
+    while not pair.producer.poll_released():
+        time.sleep(0.0005)
+    return offered, submitted
+
+
+def cpu_seconds(pid: int) -> float:
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def main() -> None:
+    times: dict[str, list[float]] = defaultdict(list)
+    with ExitStack() as stack:
+        pairs = {name: ferry(stack, name, 4096, 64) for name in ("tcp", "nixl", "local")}
+        tiny_cells = ferry(stack, "tcp", BLOCK_TOKENS, 128_000 // BLOCK_TOKENS)
+        channel = stack.enter_context(open_channel(pairs["tcp"].sockets[1]))
+        ping: Any = channel.unary_unary("/kvferry.v1.Admin/Ping")
+        for seed in range(ROUNDS):
+            # Like each load, it starts from an idle sidecar.
+            time.sleep(0.002)
+            started = time.perf_counter()
+            ping(b"")
+            times["an empty gRPC call"].append(time.perf_counter() - started)
+            for name, pair in pairs.items():
+                times[f"a load of one block (128 KiB), {name}"].append(pair.time(seed))
+            for tokens in (4096, 128_000) if seed % 10 == 0 else (4096,):
+                for call, spent in zip(
+                    ("offer", "load"), engine_thread(tiny_cells, tokens), strict=True
+                ):
+                    times[f"the caller's time in {call}, {tokens:,} tokens"].append(spent)
+        for _ in range(ROUNDS):
+            started = time.perf_counter()
+            ping(b"")
+            times["an empty gRPC call, back to back"].append(time.perf_counter() - started)
+
+        sidecar = pairs["nixl"].sidecars[1].pid
+        before = cpu_seconds(sidecar)
+        time.sleep(IDLE_SECONDS)
+        idle = (cpu_seconds(sidecar) - before) / IDLE_SECONDS
+
+    empty = statistics.median(times["an empty gRPC call"])
+    print("| Median | Microseconds | Empty calls |\n|---|---|---|")
+    for name, samples in times.items():
+        median = statistics.median(samples)
+        print(f"| {name} | {median * 1e6:.0f} | {median / empty:.2f} |")
+    print(f"\nAn idle sidecar with NIXL and a rank attached uses {idle:.3%} of a core.")
+
+
+if __name__ == "__main__":
+    os.environ["UCX_NET_DEVICES"] = "lo"
+    main()

@@ -16,7 +16,7 @@ use std::{
 
 use bytes::Bytes;
 use nixl_sys::{
-    AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, NotificationMap,
+    AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, NotificationMap, OptArgs,
     RegistrationHandle, ThreadSync, XferDescList, XferOp, XferRequest, XferStatus,
 };
 use tokio::sync::oneshot;
@@ -35,6 +35,12 @@ const PROGRESS_FALLBACK_US: u64 = 100_000;
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// How often a GPU's agent answers its peers: while they may be reading its slots, and otherwise.
 const ANSWER_PAUSES: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(10)];
+
+/// Peers connect to UCX worker 0, and we read through worker 1. With one worker, UCX would hand us
+/// the endpoint of a peer that connected first: it logs no lanes for that, so the fabric would be
+/// unknown, and the peer could close it under our reads.
+const WORKERS: &str = "2";
+const READING_WORKER: &[u8] = b"worker_id=1";
 
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
@@ -135,9 +141,10 @@ impl Reader {
         };
         let agent = nixl_sys::Agent::new_configured(name, &config)
             .map_err(|error| format!("NIXL cannot create an agent ({error})"))?;
-        let (_, params) = agent.get_plugin_params("UCX").map_err(|error| {
+        let (_, mut params) = agent.get_plugin_params("UCX").map_err(|error| {
             format!("NIXL has no UCX plugin ({error}); install the makers' wheel, or set NIXL_PLUGIN_DIR")
         })?;
+        params.set("num_workers", WORKERS).map_err(|e| format!("NIXL cannot be set up ({e})"))?;
         library.watch_ucx();
         let (backend, log) = ucx_log::capture(|| agent.create_backend("UCX", &params));
         backend.map_err(|error| {
@@ -247,7 +254,9 @@ impl Reader {
         let create = || -> Result<XferRequest, NixlError> {
             let ours: Result<_, NixlError> = one(read.target, self.staging.gpu_ordinal);
             let theirs = one(read.source as usize, read.peer.gpu_ordinal);
-            self.agent.create_xfer_req(XferOp::Read, &ours?, &theirs?, &name, None)
+            let mut options = OptArgs::new()?;
+            options.set_custom_param(READING_WORKER)?;
+            self.agent.create_xfer_req(XferOp::Read, &ours?, &theirs?, &name, Some(&options))
         };
         create().map_err(|error| {
             self.update(&read.peer, |peer| peer.broken = true);

@@ -7,6 +7,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeSet,
     ffi::{CStr, c_char, c_int, c_uint, c_void},
     fs,
     sync::{
@@ -122,9 +123,9 @@ impl Log {
     /// The interfaces that were opened, such as `rc_mlx5/mlx5_0:1`.
     pub fn interfaces(&self) -> Vec<String> {
         let created = self.0.iter().filter(|line| line.starts_with("created interface["));
-        created
-            .filter_map(|l| Some(l.split_once(" using ")?.1.split(' ').next()?.to_owned()))
-            .collect()
+        let names = created.filter_map(|l| l.split_once(" using ")?.1.split(' ').next());
+        // Each worker opens them all.
+        names.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
     }
 
     /// The fabric of reads on the endpoint that was made, between host or GPU memory at each end.

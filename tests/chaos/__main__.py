@@ -1,0 +1,115 @@
+"""Kills, freezes and partitions real sidecars and engines under load, and checks every byte."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+# A user namespace needs no root. When the first process of a PID namespace ends, so do the rest.
+ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+# Exit handlers would wait for frozen engines.
+INSIDE = """
+import os, sys, traceback, chaos.run
+try:
+    chaos.run.main(*sys.argv[1:])
+except BaseException:
+    traceback.print_exc()
+    os._exit(1)
+os._exit(0)
+"""
+TIMED = {
+    "kill sidecar": "from kill to outcome",
+    "freeze sidecar": "from freeze to outcome, less --stall-timeout",
+    "partition": "from partition to outcome, less --stall-timeout",
+}
+
+
+def check_namespaces():
+    try:
+        probe = subprocess.run([*ISOLATE, "true"], capture_output=True, text=True)
+        problem = probe.returncode and probe.stderr.strip()
+    except OSError as error:
+        problem = error
+    if problem:
+        sys.exit(
+            f"the chaos run cannot make its namespaces ({problem}); allow unprivileged user "
+            "namespaces (on Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0), or run "
+            "it as root outside a container"
+        )
+
+
+def start(folder, transport, faults, seed):
+    env = {
+        **os.environ,
+        "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'tests'}",
+        "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TMPDIR": folder,
+    }
+    command = [sys.executable, "-c", INSIDE, folder, transport, str(faults), str(seed)]
+    with Path(folder, f"{transport}-faults.log").open("w") as log:
+        return subprocess.Popen(
+            ["setpriv", "--pdeathsig", "KILL", *ISOLATE, *command],
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=log,
+        )
+
+
+def show(transport, report):
+    def tally(counts, prefix=""):
+        found = sorted((name, n) for name, n in counts.items() if name.startswith(prefix))
+        return ", ".join(f"{name.removeprefix(prefix)} {n}" for name, n in found)
+
+    counts, footprints = report["counts"], report["footprints"]
+    print(f"{transport}: {sum(report['faults'].values())} faults in {report['seconds']:.0f} s")
+    print(f"  faults: {tally(report['faults'])}")
+    print(f"  loads: {tally(counts, 'load ')}")
+    print(f"  leases: {tally(counts, 'lease ')}")
+    print(f"  loads between the other nodes during timed faults: {tally(counts, 'bystander ')}")
+    print(f"  tokens checked: {counts['tokens checked']}")
+    print(f"  broken loads with an intact prefix: {counts['intact prefixes']}")
+    for kind, title in TIMED.items():
+        if times := report["outcome_seconds"].get(kind):
+            median, worst = statistics.median(times), max(times)
+            print(f"  {title}: median {median:.3f} s, worst {worst:.3f} s, of {len(times)}")
+    print("  idle sidecars, of which the first is never restarted:")
+    for point in footprints:
+        memory = " ".join(f"{one['memory_kib'] / 1024:6.1f}" for one in point["sidecars"])
+        descriptors = " ".join(f"{one['descriptors']:3}" for one in point["sidecars"])
+        print(f"    after {point['faults']:4} faults: {memory} MiB, {descriptors} descriptors")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python tests/chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000, help="shared among the transports")
+    parser.add_argument("--transport", choices=["nixl", "tcp"], help="by default both, at once")
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 30))
+    options = parser.parse_args()
+    check_namespaces()
+    transports = [options.transport] if options.transport else ["nixl", "tcp"]
+    folder, each = tempfile.mkdtemp(prefix="kvf-chaos-"), -(-options.faults // len(transports))
+    print(f"seed {options.seed}; the logs are in {folder}, and stay if the run fails", flush=True)
+    runs = {name: start(folder, name, each, options.seed) for name in transports}
+    for transport, run in runs.items():
+        report, _ = run.communicate()
+        if run.returncode == 0:
+            show(transport, json.loads(report))
+        else:
+            log = Path(folder, f"{transport}-faults.log").read_text()
+            print(f"{transport}: FAILED\n{log[-4000:]}")
+        sys.stdout.flush()
+    if any(run.returncode for run in runs.values()):
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

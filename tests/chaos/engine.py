@@ -1,0 +1,214 @@
+"""An engine process that trusts nothing: it checks every byte, and reuses blocks at once.
+
+A producer poisons blocks the moment that it gets them back, and those that it has not yet
+computed. A consumer covers blocks with a canary the moment that a load ends, and looks at the
+canary again before it reuses them.
+"""
+
+import heapq
+import itertools
+import logging
+import threading
+import time
+import traceback
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import kvferry
+
+LAYERS, HEADS, BLOCK, WORDS = 2, 2, 16, 32
+MOST_TOKENS = 1536
+NUM_BLOCKS = 768
+CANARY, POISON = np.uint64(0xCACACACACACACACA), np.uint64(0xDEADDEADDEADDEAD)
+# [layer, block, head, token, word]. A prompt's pages are these, XORed with its key.
+BASE = np.random.default_rng(0).integers(
+    0, 1 << 64, (LAYERS, MOST_TOKENS // BLOCK, HEADS, BLOCK, WORDS), np.uint64
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request, as one engine is told of it."""
+
+    id: str
+    ticket: dict
+    #: Stands for the prompt, and decides its pages.
+    key: int
+    tokens: int
+    #: The producer's: the tokens that are ready at each step of prefill.
+    steps: tuple = ()
+    #: The consumer's.
+    cached: int = 0
+    must_fail: bool = False
+
+    @property
+    def token_ids(self):
+        return np.full(self.tokens, self.key >> 1)
+
+
+def _blocks(tokens):
+    return -(-tokens // BLOCK)
+
+
+class Shard:
+    """One rank, with its pool."""
+
+    def __init__(self, socket, name, role, order, tp_rank, tp_size):
+        layout = kvferry.Layout(LAYERS, HEADS, BLOCK, WORDS * 8, "raw", order, tp_rank, tp_size)
+        self.rank = kvferry.attach(
+            socket,
+            engine_id=name,
+            role=role,
+            model="chaos",
+            layout=layout,
+            num_blocks=NUM_BLOCKS,
+            on_load_failure="recompute",
+            timeout=120,
+        )
+        self.layers = [self.rank.layer(index).view(np.uint64) for index in range(LAYERS)]
+        self.heads = slice(tp_rank * HEADS // tp_size, (tp_rank + 1) * HEADS // tp_size)
+        self.blank = POISON if role == "kv_producer" else CANARY
+        self.free = deque()
+        #: The blocks that are lent to the sidecar, by request id.
+        self.lent = {}
+        self.give_back(np.random.default_rng(tp_rank).permutation(NUM_BLOCKS).tolist())
+
+    def take(self, job):
+        blocks = self.lent[job.id] = [self.free.popleft() for _ in range(_blocks(job.tokens))]
+        self.check_blank(blocks, "a late write: a free block lost its canary")
+        return blocks
+
+    def give_back(self, blocks):
+        for layer in self.layers:
+            layer[blocks] = self.blank
+        self.free.extend(blocks)
+
+    def check_blank(self, blocks, what):
+        assert all((layer[blocks] == self.blank).all() for layer in self.layers), what
+
+    def pages(self, job, layer, part):
+        return BASE[layer, part, self.heads] ^ np.uint64(job.key)
+
+    def check(self, job, blocks, outcome):
+        what = f"{job} ended as {outcome}"
+        valid, first = outcome.valid_tokens, job.cached // BLOCK
+        assert job.cached <= valid <= job.tokens, f"impossible valid_tokens: {what}"
+        assert (outcome.status == "loaded") == (valid == job.tokens), f"a wrong status: {what}"
+        assert (outcome.status == "recompute") == bool(outcome.reason), f"no named cause: {what}"
+        self.check_blank(blocks[:first], f"a cached block was written: {what}")
+        if job.must_fail:
+            assert valid == job.cached, f"a foreign or spent ticket loaded: {what}"
+            self.check_blank(blocks, f"a foreign or spent ticket wrote: {what}")
+        if valid == job.cached:
+            return
+        assert outcome.transport and outcome.fabric, f"no route is named: {what}"
+        part = slice(first, _blocks(valid))
+        for index, layer in enumerate(self.layers):
+            expected = self.pages(job, index, part)
+            expected[-1, :, (valid - 1) % BLOCK + 1 :] = 0
+            assert np.array_equal(layer[blocks[part]], expected), f"wrong bytes: {what}"
+
+
+class Engine:
+    """Does what the router's messages say. Each names a method."""
+
+    def __init__(self, pipe, socket, name, role, order, tp_size):
+        self.pipe, self.lock = pipe, threading.RLock()
+        self.shards = [Shard(socket, name, role, order, n, tp_size) for n in range(tp_size)]
+        self.producing = role == "kv_producer"
+        self.timers, self.order = [], itertools.count()
+
+    def run(self):
+        while True:
+            busy = self.timers or (self.producing and any(shard.lent for shard in self.shards))
+            message = self.pipe.recv() if self.pipe.poll(0.005 if busy else None) else None
+            with self.lock:
+                if message:
+                    delay, method, *arguments = message
+                    self.later(delay, partial(getattr(self, method), *arguments))
+                self.collect()
+                while self.timers and self.timers[0][0] <= time.monotonic():
+                    heapq.heappop(self.timers)[2]()
+
+    def later(self, delay, action):
+        heapq.heappush(self.timers, (time.monotonic() + delay, next(self.order), action))
+
+    def collect(self):
+        for shard in self.shards:
+            for end in shard.rank.poll_released():
+                assert end.request_id in shard.lent, f"a lease ended twice: {end}"
+                shard.give_back(shard.lent.pop(end.request_id))
+                self.pipe.send(("released", end.cause))
+
+    def offer(self, job):
+        if any(len(shard.free) < _blocks(job.tokens) for shard in self.shards):
+            return self.release(job)
+        for shard in self.shards:
+            shard.take(job)
+            self.prefill(shard, job, 0)
+
+    def prefill(self, shard, job, step):
+        if (blocks := shard.lent.get(job.id)) is None:
+            return
+        ready = job.steps[step]
+        part = slice(_blocks(job.steps[step - 1]) if step else 0, _blocks(ready))
+        for index, layer in enumerate(shard.layers):
+            layer[blocks[part]] = shard.pages(job, index, part)
+        if step == 0:
+            shard.rank.offer(job.id, job.ticket, blocks, job.token_ids, ready_tokens=ready)
+        else:
+            shard.rank.extend(job.id, blocks, ready)
+        if ready < job.tokens:
+            self.later(0.04, partial(self.prefill, shard, job, step + 1))
+
+    def hold(self, job):
+        for shard in self.shards:
+            shard.rank.hold(job.id, job.ticket, job.token_ids)
+
+    def load(self, job):
+        for shard in self.shards:
+            blocks = shard.take(job)
+            future = shard.rank.load(job.id, job.ticket, blocks, job.token_ids, b"", job.cached)
+            future.add_done_callback(partial(self.loaded, shard, job))
+
+    def loaded(self, shard, job, future):
+        """Runs on the client's thread, so that the canary is there as soon as it can be."""
+        now = time.monotonic()
+        with self.lock:
+            try:
+                blocks = shard.lent.pop(job.id)
+                shard.check(job, blocks, future.result())
+                shard.give_back(blocks)
+                self.pipe.send(("outcome", job.id, future.result(), now))
+            except Exception:
+                self.pipe.send(("violation", traceback.format_exc()))
+
+    def cancel(self, job):
+        for shard in self.shards:
+            shard.rank.cancel(job.id)
+
+    def release(self, job):
+        self.shards[0].rank.release(job.ticket)
+
+    def audit(self, number):
+        """Answers once the engine is attached, and has all its blocks back untouched."""
+        if self.timers or any(shard.lent or not shard.rank.attached for shard in self.shards):
+            return self.later(0.02, partial(self.audit, number))
+        for shard in self.shards:
+            shard.check_blank(slice(None), "a late write: a free block lost its canary")
+        self.pipe.send(("audited", number))
+
+
+def main(pipe, *arguments):
+    logging.getLogger("kvferry").setLevel(logging.ERROR)
+    try:
+        engine = Engine(pipe, *arguments)
+        pipe.send(("attached",))
+        engine.run()
+    except EOFError:
+        pass
+    except Exception:
+        pipe.send(("violation", traceback.format_exc()))

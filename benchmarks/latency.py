@@ -10,7 +10,6 @@ import statistics
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 import kvferry
@@ -48,8 +47,8 @@ def engine_thread(pair: Ferry, tokens: int) -> tuple[float, float]:
 
 
 def cpu_seconds(pid: int) -> float:
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+    """From the clock that clock_getcpuclockid(3) gives for a process."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def main() -> None:

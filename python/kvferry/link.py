@@ -24,6 +24,7 @@ from kvferry.pool import Region
 from kvferry.v1 import worker_pb2
 
 _VERSION = 1
+_MAX_MESSAGE_BYTES = 16 << 20
 _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -107,8 +108,12 @@ class Link:
         finally:
             watchdog.cancel()
 
-    def send(self, message: worker_pb2.WorkerMessage) -> None:
-        self._outbox.put(message.SerializeToString())
+    def send(self, message: worker_pb2.WorkerMessage) -> bool:
+        """Queues a message, unless it is so large that the sidecar would end the stream."""
+        encoded = message.SerializeToString()
+        if fits := len(encoded) <= _MAX_MESSAGE_BYTES:
+            self._outbox.put(encoded)
+        return fits
 
     def backlog(self) -> int:
         return self._outbox.qsize()

@@ -32,7 +32,6 @@ logger = logging.getLogger("kvferry")
 # Messages that may wait for a sidecar that has stopped reading.
 _MAX_BACKLOG = 1 << 16
 _MAX_EXTRA_BYTES = 1 << 20
-_MAX_MESSAGE_BYTES = 16 << 20
 # Mapping a large pool takes a while, however soon the sidecar answered.
 _ATTACH_SECONDS = 30.0
 _RETRY_SECONDS = 0.05
@@ -287,10 +286,7 @@ class Rank:
     def _send(self, message: pb.WorkerMessage) -> bool:
         if self._link is None or self._link.backlog() >= _MAX_BACKLOG:
             return False
-        if message.ByteSize() > _MAX_MESSAGE_BYTES:
-            return False
-        self._link.send(message)
-        return True
+        return self._link.send(message)
 
     def _why_unsent(self) -> str:
         if self._link is not None:

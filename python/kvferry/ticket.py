@@ -85,16 +85,15 @@ def prompt_digest(token_ids: Integers, num_tokens: int | None, context: bytes) -
     if not isinstance(context, bytes | bytearray):
         raise Error(f"context must be bytes, not {type(context).__name__}")
     digest = hashlib.sha256(struct.pack("<Q", len(context)) + context)
-    digest.update(pack(token_ids[:num_tokens], "q", "token_ids"))
+    digest.update(_pack(token_ids if len(token_ids) == num_tokens else token_ids[:num_tokens]))
     return digest.digest()
 
 
-def pack(values: Integers, code: str, name: str) -> bytes:
-    """Little-endian integers of a ``struct`` type code."""
-    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu":
-        return values.astype("<" + code, copy=False).tobytes()
+def _pack(tokens: Integers) -> bytes:
+    if isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu":
+        return tokens.astype("<i8", copy=False).tobytes()
     try:
-        # A bound method takes the list as its argument tuple, with no second copy.
-        return struct.Struct(f"<{len(values)}{code}").pack(*values)
+        # Several times faster than NumPy or array at reading a list.
+        return struct.Struct(f"<{len(tokens)}q").pack(*tokens)
     except (struct.error, TypeError) as error:
-        raise Error(f"{name} must be a flat list of integers in range: {error}") from None
+        raise Error(f"token_ids must be a flat list of 64-bit integers: {error}") from None

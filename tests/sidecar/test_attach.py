@@ -231,3 +231,10 @@ def test_a_sidecar_named_by_another_of_its_addresses_still_copies_locally(cluste
         Handoff(*ranks, 100, address=f"localhost:{port}").offer().load().result(30).transport
         == "local"
     )
+
+
+def test_the_example_engine_runs(shared):
+    command = [sys.executable, ROOT / "examples/own_engine.py", shared[1].socket]
+    printed = subprocess.check_output(command, env={"PYTHONPATH": ROOT / "python"}, text=True)
+    assert "loaded (over local), 100 tokens valid" in printed
+    assert "recompute (lease_gone), 0 tokens valid" in printed

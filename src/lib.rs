@@ -1,11 +1,12 @@
 //! kvferry moves KV-cache pages from prefill engines to decode engines.
 //!
 //! Each module imports only from those after it in this list: `cli`, `api`, `client`, `node`,
-//! `wire`, `transport`, `memory`, `handoff`, `layout`. See `docs/architecture.md`.
+//! `wire`, `transport`, `memory`, `events`, `handoff`, `layout`. See `docs/architecture.md`.
 
 pub mod api;
 pub mod cli;
 pub mod client;
+pub mod events;
 pub mod handoff;
 pub mod layout;
 #[allow(unsafe_code)]

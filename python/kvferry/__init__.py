@@ -1,7 +1,9 @@
 """The client of the kvferry sidecar, which moves KV-cache pages from prefill to decode engines."""
 
+from kvferry import params
 from kvferry.admin import status
 from kvferry.errors import Error
+from kvferry.events import BYPASS_REMOTE_PREFILL, EventBatch, Events, subscribe
 from kvferry.layout import Group, Layer, Layout, Part, PoolLayout
 from kvferry.outcome import Outcome, Released
 from kvferry.pool import HostRegion
@@ -9,7 +11,10 @@ from kvferry.rank import Rank, attach
 from kvferry.ticket import Ticket, new_ticket
 
 __all__ = [
+    "BYPASS_REMOTE_PREFILL",
     "Error",
+    "EventBatch",
+    "Events",
     "Group",
     "HostRegion",
     "Layer",
@@ -22,5 +27,7 @@ __all__ = [
     "Ticket",
     "attach",
     "new_ticket",
+    "params",
     "status",
+    "subscribe",
 ]

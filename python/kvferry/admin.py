@@ -14,7 +14,7 @@ from kvferry.v1 import admin_pb2
 SocketPath = str | os.PathLike[str]
 
 
-def open_channel(socket: SocketPath) -> grpc.Channel:
+def open_channel(socket: SocketPath, max_message_bytes: int = 64 << 20) -> grpc.Channel:
     options = [
         # gRPC would send the path as the authority, which HTTP/2 servers reject.
         ("grpc.default_authority", "localhost"),
@@ -22,7 +22,7 @@ def open_channel(socket: SocketPath) -> grpc.Channel:
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
-        ("grpc.max_receive_message_length", 64 << 20),
+        ("grpc.max_receive_message_length", max_message_bytes),
     ]
     return grpc.insecure_channel(f"unix:{os.fspath(socket)}", options)
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 class Outcome:
     """The end of a load. Nothing writes to its blocks again."""
 
-    #: ``loaded``, ``cancelled``, or by the rank's policy ``recompute`` or ``failed``.
+    #: ``loaded``, ``cancelled``, ``bypassed``, or by the rank's policy ``recompute`` or ``failed``.
     status: str
     #: The intact prefix, from token 0, cached tokens included.
     valid_tokens: int
-    #: Why the load broke. None if it was loaded or cancelled.
+    #: Why the load broke. None if it did not.
     reason: str | None = None
     message: str = ""
     #: What carried the bytes. None if the load ended before it chose.

@@ -20,6 +20,7 @@ import numpy.typing as npt
 
 from kvferry.admin import SocketPath
 from kvferry.errors import Error
+from kvferry.events import BYPASS_REMOTE_PREFILL, Events
 from kvferry.layout import Layout, PoolLayout
 from kvferry.link import Link, Unavailable
 from kvferry.outcome import Outcome, Released, pending_outcome
@@ -32,6 +33,8 @@ logger = logging.getLogger("kvferry")
 # Messages that may wait for a sidecar that has stopped reading.
 _MAX_BACKLOG = 1 << 16
 _MAX_EXTRA_BYTES = 1 << 20
+# What fits in one message.
+_MAX_BATCH_BYTES = (16 << 20) - 64
 # Mapping a large pool takes a while, however soon the sidecar answered.
 _ATTACH_SECONDS = 30.0
 _RETRY_SECONDS = 0.05
@@ -47,12 +50,14 @@ def attach(
     num_blocks: int | None = None,
     on_load_failure: str = "fail",
     regions: Sequence[Region] | None = None,
+    events: Events | None = None,
     timeout: float = 10.0,
 ) -> Rank:
     """Attaches one rank to the sidecar at ``socket``, waiting ``timeout`` seconds for it to start.
 
     ``role`` is ``kv_producer`` or ``kv_consumer``, and ``model`` must identify the weights. A
-    `Layout` needs ``num_blocks``. Without ``regions``, a host pool is allocated.
+    `Layout` needs ``num_blocks``. Without ``regions``, a host pool is allocated. With ``events``,
+    the sidecar relays the engine's KV events.
     """
     if isinstance(layout, Layout):
         if num_blocks is None:
@@ -67,6 +72,7 @@ def attach(
             rank=layout.rank,
             num_ranks=layout.num_ranks,
             layout=layout.encode(),
+            events=events.encode() if events else None,
         )
     except (TypeError, ValueError) as error:
         raise Error(f"an argument or a field of the layout is out of range: {error}") from None
@@ -88,6 +94,7 @@ class _Load:
     release: pb.Release
     cached_tokens: int
     cancelled: bool = False
+    bypassed: bool = False
 
 
 class Rank:
@@ -105,6 +112,7 @@ class Rank:
         self._released: list[Released] = []
         # Tickets that died with a sidecar. The next one is told, so that nobody waits for them.
         self._unsent: list[pb.Release] = []
+        self._batches = 0
         link = self._first_link(timeout)
         self._link: Link | None = link
         #: What tickets should name for this rank: its sidecar's advertised address.
@@ -212,23 +220,30 @@ class Rank:
         token_ids: Integers,
         context: bytes = b"",
         cached_tokens: int = 0,
+        annotations: Sequence[str] = (),
     ) -> Future[Outcome]:
-        """Fetches the ticket's tokens into ``block_ids``, which are lent until the outcome."""
+        """Fetches the ticket's tokens into ``block_ids``, which are lent until the outcome.
+
+        With `BYPASS_REMOTE_PREFILL` in ``annotations`` it only releases the ticket, if any.
+        """
+        bypassed = BYPASS_REMOTE_PREFILL in annotations
         if not 0 <= cached_tokens <= MAX_TOKENS:
             raise Error(f"cached_tokens is {cached_tokens}; it must be 0 to {MAX_TOKENS}")
         tokens = ticket_tokens(ticket)
         digest = prompt_digest(token_ids, tokens, context)
         # A ticket that does not fit this prompt is not the caller's mistake, and moves nothing.
-        covered = tokens if tokens and digest and cached_tokens < tokens else 0
+        covered = tokens if tokens and digest and cached_tokens < tokens and not bypassed else 0
         request = pb.Load(
             request_id=_checked(request_id),
             ticket=encode_ticket(ticket),
             digest=digest,
             blocks=self._pool.blocks(block_ids, covered, final=True, written_from=cached_tokens),
             cached_tokens=operator.index(cached_tokens),
+            annotations=[BYPASS_REMOTE_PREFILL] if bypassed else [],
         )
         release = pb.Release(ticket=request.ticket, digest=digest)
         load = _Load(pending_outcome(), release, min(cached_tokens, tokens or cached_tokens))
+        load.bypassed = bypassed
         with self._lock:
             self._check_new(request_id, self._loads)
             self._holds.pop(request_id, None)
@@ -261,6 +276,21 @@ class Rank:
         if token_ids is None or release.digest:
             with self._lock:
                 self._release(release)
+
+    def publish_events(self, payload: bytes) -> None:
+        """Sends one msgpack batch of KV events. If it cannot be sent, routers hear a clear."""
+        if not self._request.HasField("events") or self._request.events.source:
+            raise Error("to publish events, attach with events=kvferry.Events() and no source")
+        if not isinstance(payload, bytes):
+            raise Error(f"a batch is msgpack bytes, not {type(payload).__name__}")
+        # The sidecar takes an empty batch as malformed, and so clears the view.
+        payload = payload if len(payload) <= _MAX_BATCH_BYTES else b""
+        with self._lock:
+            self._batches += 1
+            # Events never take the room of offers and loads.
+            if self._link is not None and self._link.backlog() < _MAX_BACKLOG // 2:
+                publish = pb.Publish(sequence=self._batches, payload=payload)
+                self._link.send(pb.WorkerMessage(publish=publish))
 
     def close(self) -> None:
         """Detaches. Returns once every load and lease has ended and the pool is the caller's."""
@@ -301,6 +331,8 @@ class Rank:
     def _give_up(self, load: _Load, reason: str) -> Outcome:
         if load.release.digest:
             self._release(load.release)
+        if load.bypassed:
+            return Outcome("bypassed", load.cached_tokens)
         if load.cancelled:
             return Outcome("cancelled", load.cached_tokens)
         status = "recompute" if self._request.on_load_failure == "recompute" else "failed"

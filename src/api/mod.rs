@@ -1,6 +1,7 @@
 //! The sidecar's three doors: the workers' socket, their lifelines, and the peers' port.
 
 mod admin;
+mod events;
 mod lifeline;
 mod peer;
 mod sockets;
@@ -20,7 +21,7 @@ use crate::{
     node::Node,
     wire::{
         http2,
-        pb::{admin_server::AdminServer, worker_server::WorkerServer},
+        pb::{admin_server::AdminServer, events_server::EventsServer, worker_server::WorkerServer},
     },
 };
 
@@ -33,6 +34,7 @@ pub async fn serve(node: Arc<Node>, sockets: &Sockets, peers: TcpListener) {
     let worker = WorkerServer::new(worker::Service { node: node.clone(), shared: shared.clone() });
     let routes = Routes::new(worker.max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(AdminServer::new(admin::Service(node.clone())))
+        .add_service(EventsServer::new(events::Service(node.clone())))
         .prepare();
     let workers = accept_all(
         async || sockets.grpc.accept().await,

@@ -145,6 +145,7 @@ async fn serve(args: Args, listener: TcpListener, data: Handle) -> anyhow::Resul
             },
             _ = interrupt.recv() => {}
         }
+        node.relays.end_all();
         sleep(LAST_WORDS).await;
     };
     tokio::select! {

@@ -61,5 +61,20 @@ fn describe(out: &mut impl Write, status: &SidecarStatus) -> io::Result<()> {
         write!(out, "  {:?} of {:?} rank {}: ", load.request_id, load.engine_id, load.rank)?;
         writeln!(out, "{valid} of {tokens} tokens after {age:.1} s")?;
     }
+    writeln!(out, "bypasses: {}\nevent relays: {}", status.bypasses, status.relays.len())?;
+    for relay in &status.relays {
+        let state = match (relay.attached, relay.source_connected || relay.source.is_empty()) {
+            (false, _) => "its engine has left",
+            (true, false) => "waiting for the engine's publisher",
+            (true, true) => "relaying",
+        };
+        let (engine, size, blocks) = (&relay.engine_id, relay.block_size, relay.stored_blocks);
+        writeln!(out, "  {engine:?}: {state}, block size {size}, {blocks} blocks stored")?;
+        writeln!(
+            out,
+            "    {} batches, {} malformed, {} gaps not mended, {} events of another block size",
+            relay.batches, relay.malformed_batches, relay.gaps_cleared, relay.block_size_mismatches
+        )?;
+    }
     Ok(())
 }

@@ -21,6 +21,8 @@ pub enum Status {
     Cancelled,
     Recompute,
     Failed,
+    /// The request asked to be prefilled locally, so no load began.
+    Bypassed,
 }
 
 impl Status {
@@ -30,6 +32,7 @@ impl Status {
             Self::Cancelled => "cancelled",
             Self::Recompute => "recompute",
             Self::Failed => "failed",
+            Self::Bypassed => "bypassed",
         }
     }
 }

@@ -15,7 +15,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -27,6 +27,7 @@ use tokio::{runtime::Handle, sync::Notify};
 
 use self::{peers::Peers, producer::Producer, rank::Rank, stations::Stations};
 use crate::{
+    events::Relays,
     handoff::{EngineId, SidecarId},
     memory::Device,
     transport::DataThreads,
@@ -46,6 +47,8 @@ pub struct Node {
     ranks: Mutex<BTreeMap<(EngineId, u32), Arc<Rank>>>,
     rank_left: Notify,
     draining: AtomicBool,
+    pub relays: Arc<Relays>,
+    bypasses: AtomicU64,
 }
 
 impl Node {
@@ -62,6 +65,8 @@ impl Node {
             ranks: Mutex::default(),
             rank_left: Notify::new(),
             draining: AtomicBool::new(false),
+            relays: Arc::default(),
+            bypasses: AtomicU64::new(0),
             settings,
         }))
     }
@@ -108,6 +113,8 @@ impl Node {
             holds: ranks.iter().map(|rank| rank.holds() as u32).sum(),
             slots_in_use: in_use as u32,
             slots_quarantined: quarantined as u32,
+            relays: self.relays.status().into_iter().map(Into::into).collect(),
+            bypasses: self.bypasses.load(Ordering::Relaxed),
         }
     }
 }

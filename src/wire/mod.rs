@@ -2,11 +2,13 @@
 //!
 //! Whatever a worker or a peer sends is validated here, once.
 
+mod events;
 pub mod http2;
 mod layout;
 pub mod lifeline;
 mod peer;
 
+pub use events::relay_config;
 pub use layout::{blocks, layout};
 pub use peer::{PEER_VERSION, check_version, data_header, open, release, share, slots};
 

@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class SidecarStatus(_message.Message):
-    __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined")
+    __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined", "relays", "bypasses")
     class Rank(_message.Message):
         __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes")
         ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +61,45 @@ class SidecarStatus(_message.Message):
         valid_tokens: int
         age_ms: int
         def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., request_id: _Optional[str] = ..., num_tokens: _Optional[int] = ..., valid_tokens: _Optional[int] = ..., age_ms: _Optional[int] = ...) -> None: ...
+    class Relay(_message.Message):
+        __slots__ = ("engine_id", "attached", "block_size", "source", "publish", "replay", "source_connected", "sequence", "stored_blocks", "subscribers", "batches", "clears", "snapshots", "gaps_mended", "gaps_cleared", "malformed_batches", "block_size_mismatches", "untracked_blocks")
+        ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+        ATTACHED_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        PUBLISH_FIELD_NUMBER: _ClassVar[int]
+        REPLAY_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_CONNECTED_FIELD_NUMBER: _ClassVar[int]
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        STORED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        SUBSCRIBERS_FIELD_NUMBER: _ClassVar[int]
+        BATCHES_FIELD_NUMBER: _ClassVar[int]
+        CLEARS_FIELD_NUMBER: _ClassVar[int]
+        SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+        GAPS_MENDED_FIELD_NUMBER: _ClassVar[int]
+        GAPS_CLEARED_FIELD_NUMBER: _ClassVar[int]
+        MALFORMED_BATCHES_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_SIZE_MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+        UNTRACKED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        engine_id: str
+        attached: bool
+        block_size: int
+        source: str
+        publish: str
+        replay: str
+        source_connected: bool
+        sequence: int
+        stored_blocks: int
+        subscribers: int
+        batches: int
+        clears: int
+        snapshots: int
+        gaps_mended: int
+        gaps_cleared: int
+        malformed_batches: int
+        block_size_mismatches: int
+        untracked_blocks: int
+        def __init__(self, engine_id: _Optional[str] = ..., attached: bool = ..., block_size: _Optional[int] = ..., source: _Optional[str] = ..., publish: _Optional[str] = ..., replay: _Optional[str] = ..., source_connected: bool = ..., sequence: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., subscribers: _Optional[int] = ..., batches: _Optional[int] = ..., clears: _Optional[int] = ..., snapshots: _Optional[int] = ..., gaps_mended: _Optional[int] = ..., gaps_cleared: _Optional[int] = ..., malformed_batches: _Optional[int] = ..., block_size_mismatches: _Optional[int] = ..., untracked_blocks: _Optional[int] = ...) -> None: ...
     READY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +111,8 @@ class SidecarStatus(_message.Message):
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     SLOTS_QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    RELAYS_FIELD_NUMBER: _ClassVar[int]
+    BYPASSES_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     version: str
     address: str
@@ -83,4 +124,6 @@ class SidecarStatus(_message.Message):
     holds: int
     slots_in_use: int
     slots_quarantined: int
-    def __init__(self, ready: bool = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ..., nixl: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[SidecarStatus.Rank, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[SidecarStatus.Lease, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[SidecarStatus.Load, _Mapping]]] = ..., holds: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., slots_quarantined: _Optional[int] = ...) -> None: ...
+    relays: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Relay]
+    bypasses: int
+    def __init__(self, ready: bool = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ..., nixl: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[SidecarStatus.Rank, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[SidecarStatus.Lease, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[SidecarStatus.Load, _Mapping]]] = ..., holds: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., slots_quarantined: _Optional[int] = ..., relays: _Optional[_Iterable[_Union[SidecarStatus.Relay, _Mapping]]] = ..., bypasses: _Optional[int] = ...) -> None: ...

@@ -49,7 +49,7 @@ class Lifeline(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., refusal: _Optional[str] = ..., detached: bool = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release")
+    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release", "publish")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     EXTEND_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class WorkerMessage(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: Offer
     extend: Extend
@@ -64,7 +65,8 @@ class WorkerMessage(_message.Message):
     load: Load
     cancel: Cancel
     release: Release
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+    publish: Publish
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., publish: _Optional[_Union[Publish, _Mapping]] = ...) -> None: ...
 
 class SidecarMessage(_message.Message):
     __slots__ = ("attached", "released", "outcome")
@@ -77,7 +79,7 @@ class SidecarMessage(_message.Message):
     def __init__(self, attached: _Optional[_Union[Attached, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout")
+    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout", "events")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +88,7 @@ class Attach(_message.Message):
     RANK_FIELD_NUMBER: _ClassVar[int]
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     engine_id: str
     role: str
@@ -94,7 +97,30 @@ class Attach(_message.Message):
     rank: int
     num_ranks: int
     layout: _layout_pb2.Layout
-    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ...) -> None: ...
+    events: EventsConfig
+    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., events: _Optional[_Union[EventsConfig, _Mapping]] = ...) -> None: ...
+
+class EventsConfig(_message.Message):
+    __slots__ = ("source", "source_replay", "publish", "replay", "topic")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_REPLAY_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
+    TOPIC_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    source_replay: str
+    publish: str
+    replay: str
+    topic: str
+    def __init__(self, source: _Optional[str] = ..., source_replay: _Optional[str] = ..., publish: _Optional[str] = ..., replay: _Optional[str] = ..., topic: _Optional[str] = ...) -> None: ...
+
+class Publish(_message.Message):
+    __slots__ = ("sequence", "payload")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    payload: bytes
+    def __init__(self, sequence: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Attached(_message.Message):
     __slots__ = ("address",)
@@ -147,18 +173,20 @@ class Hold(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("request_id", "ticket", "digest", "blocks", "cached_tokens")
+    __slots__ = ("request_id", "ticket", "digest", "blocks", "cached_tokens", "annotations")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     ticket: bytes
     digest: bytes
     blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
     cached_tokens: int
-    def __init__(self, request_id: _Optional[str] = ..., ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    annotations: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, request_id: _Optional[str] = ..., ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., annotations: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("request_id",)

@@ -92,6 +92,9 @@ impl Attachment {
 
     /// A load that has bytes to move, or else its outcome.
     fn new_job(&self, request: pb::Load) -> Result<Job, Outcome> {
+        if let Some(outcome) = self.bypass(&request) {
+            return Err(outcome);
+        }
         let Self { node, rank, pool, .. } = self;
         let cached = Tokens(request.cached_tokens);
         let new_state =

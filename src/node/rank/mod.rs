@@ -3,6 +3,7 @@
 //! Every offer and load reserves the place of its answer first, so answering never waits and never
 //! fails. Each holds a token of the rank's tracker, so detaching waits until the pool is untouched.
 
+mod events;
 mod loads;
 mod offers;
 
@@ -22,6 +23,7 @@ use tokio_util::task::TaskTracker;
 use self::loads::Hold;
 use super::{Node, SHOWN_ID_CHARS, load::Progress, producer::Lease, stations::Station};
 use crate::{
+    events::Relay,
     handoff::{Consumer, Policy, Role, limits},
     layout::Layout,
     memory::{Memory, Pool},
@@ -118,25 +120,27 @@ pub struct Attachment {
     rank: Arc<Rank>,
     pool: Arc<Pool>,
     outbox: Outbox,
+    relay: Option<Relay>,
 }
 
 impl Node {
     pub async fn attach(
         self: &Arc<Self>,
-        request: pb::Attach,
+        mut request: pb::Attach,
         memory: Memory,
         outbox: Outbox,
     ) -> Result<Attachment, AttachError> {
         if !self.is_ready() {
             return Err(AttachError::Draining);
         }
-        let node = self.clone();
+        let (node, events) = (self.clone(), request.events.take());
         let made = tokio::task::spawn_blocking(move || node.new_rank(request, memory)).await;
         let (rank, pool) = made.map_err(|error| AttachError::Invalid(error.to_string()))??;
         let rank = Arc::new(rank);
         let seated = timeout(WAIT_FOR_PREDECESSOR, self.seat(&rank)).await;
         seated.map_err(|_| AttachError::Taken(rank.who.clone()))??;
         let Consumer { engine, rank: number, .. } = &rank.who;
+        let relay = self.open_relay(&rank, events).await.inspect_err(|_| self.unseat(&rank))?;
         if rank.role.may_offer() {
             self.producer.drive(|machine, _| machine.attach(engine.clone()));
         }
@@ -148,7 +152,7 @@ impl Node {
         }
         let (role, device, bytes) = (rank.role, &rank.station.device, rank.pool_bytes);
         tracing::info!(?engine, rank = number, %role, %device, bytes, "attached");
-        Ok(Attachment { node: self.clone(), rank, pool: Arc::new(pool), outbox })
+        Ok(Attachment { node: self.clone(), rank, pool: Arc::new(pool), outbox, relay })
     }
 
     fn new_rank(&self, request: pb::Attach, memory: Memory) -> Result<(Rank, Pool), AttachError> {
@@ -211,6 +215,11 @@ impl Node {
             left.await;
         }
     }
+
+    fn unseat(&self, rank: &Rank) {
+        self.ranks.lock().remove(&(rank.who.engine.clone(), rank.who.rank));
+        self.rank_left.notify_waiters();
+    }
 }
 
 impl Attachment {
@@ -226,6 +235,7 @@ impl Attachment {
                 Ok((ticket, release)) => self.node.release_later(&ticket, release),
                 Err(failure) => tracing::info!("a release is ignored: {:?}", failure.message),
             },
+            Some(Said::Publish(events)) => self.publish(events)?,
             Some(Said::Attach(_)) => return Err("this stream is already attached".into()),
             None => return Err("this sidecar does not know that message; upgrade it".into()),
         }
@@ -238,7 +248,8 @@ impl Attachment {
 
     /// Ends the rank's leases and loads, and returns once its pool is unmapped.
     pub async fn detach(self) {
-        let Self { node, rank, pool, .. } = self;
+        let Self { node, rank, pool, relay, .. } = self;
+        drop(relay);
         let Consumer { engine, rank: number, .. } = &rank.who;
         if rank.role.may_offer() {
             node.producer.drive(|machine, _| machine.detach(engine, *number));
@@ -249,8 +260,7 @@ impl Attachment {
         rank.work.wait().await;
         // The last mapping of a dead engine's pool frees it, which takes a while.
         tokio::task::spawn_blocking(move || drop(pool)).await.ok();
-        node.ranks.lock().remove(&(engine.clone(), *number));
-        node.rank_left.notify_waiters();
+        node.unseat(&rank);
         tracing::info!(?engine, rank = number, "detached");
     }
 }

@@ -1,0 +1,334 @@
+//! What one relay has published: the latest batches, and the view that they add up to.
+//!
+//! A subscriber is only a position in this log, so a slow one holds nothing up and costs no queue.
+//! One that the log has left behind gets a snapshot, and never a hole.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{
+    format::{self, Blocks, Event, Malformed, Style},
+    limits,
+    view::View,
+};
+use crate::layout::{Kind, Layout};
+
+/// The most that a subscriber takes from the log at once, besides the batch that crosses it.
+const READ_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub sequence: u64,
+    pub topic: Bytes,
+    pub payload: Bytes,
+    /// The engine's logical block size, when this was published.
+    pub block_size: u32,
+    /// Whether this stands for every batch up to its sequence.
+    pub snapshot: bool,
+}
+
+impl Batch {
+    fn bytes(&self) -> usize {
+        self.topic.len() + self.payload.len()
+    }
+}
+
+/// The tokens that one block id covers in an engine's attention groups.
+#[derive(Clone, Debug, Default)]
+pub struct BlockSizes {
+    /// That of full attention, which is what routers index.
+    pub advertised: u32,
+    all: Vec<u32>,
+}
+
+impl BlockSizes {
+    pub fn of(layout: &Layout) -> Self {
+        let mut groups: Vec<_> = layout.groups().iter().collect();
+        groups.retain(|group| group.kind != Kind::State);
+        groups.sort_by_key(|group| group.kind != Kind::Full);
+        let all: Vec<_> = groups.iter().map(|group| group.span()).collect();
+        Self { advertised: all.first().copied().unwrap_or(0), all }
+    }
+
+    fn agree_with(&self, event: &Blocks) -> bool {
+        let is = |size: &u32| event.block_size == Some((*size).into());
+        match event.kind {
+            // A layout does not say how often a state is saved.
+            Some("mamba") => true,
+            Some(_) => self.all.iter().any(is),
+            None => is(&self.advertised),
+        }
+    }
+}
+
+/// `SidecarStatus.Relay` in `admin.proto` describes each.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub source_connected: bool,
+    pub sequence: u64,
+    pub stored_blocks: u64,
+    pub subscribers: u32,
+    pub batches: u64,
+    pub clears: u64,
+    pub snapshots: u64,
+    pub gaps_mended: u64,
+    pub gaps_cleared: u64,
+    pub malformed_batches: u64,
+    pub block_size_mismatches: u64,
+    pub untracked_blocks: u64,
+}
+
+#[derive(Default)]
+struct State {
+    engine: String,
+    sizes: BlockSizes,
+    topic: Bytes,
+    style: Style,
+    view: View,
+    log: VecDeque<Batch>,
+    log_bytes: usize,
+    /// The sequence of the latest batch.
+    head: u64,
+    /// Whether the log has lost its first batch, which cleared the view.
+    trimmed: bool,
+    /// Whether the latest batch is the relay's own clear.
+    cleared: bool,
+    ended: bool,
+    snapshot: Option<Batch>,
+}
+
+pub struct Feed {
+    state: Mutex<State>,
+    /// Apart from the state, so that `status` never waits for a snapshot.
+    pub counts: Mutex<Counts>,
+    published: watch::Sender<()>,
+}
+
+impl Feed {
+    /// Sequences start at the time in microseconds. No engine publishes that fast, so a restarted
+    /// sidecar starts above its predecessor's last, with nothing kept on disk.
+    pub fn new() -> Arc<Self> {
+        let state = State { head: now().as_micros() as u64, ..State::default() };
+        let published = watch::Sender::new(());
+        Arc::new(Self { state: Mutex::new(state), counts: Mutex::default(), published })
+    }
+
+    /// Starts on an engine, from an empty view.
+    pub fn begin(&self, engine: &str, sizes: BlockSizes, topic: Bytes) {
+        let mut state = self.state.lock();
+        (state.engine, state.sizes, state.cleared) = (engine.into(), sizes, false);
+        if !topic.is_empty() {
+            state.topic = topic;
+        }
+        self.reset(&mut state);
+    }
+
+    pub fn engine(&self) -> String {
+        self.state.lock().engine.clone()
+    }
+
+    pub fn topic(&self) -> Bytes {
+        self.state.lock().topic.clone()
+    }
+
+    pub fn clear(&self) {
+        self.reset(&mut self.state.lock());
+    }
+
+    /// Clears the view, and passes nothing more on.
+    pub fn end(&self) {
+        let mut state = self.state.lock();
+        state.ended = true;
+        self.reset(&mut state);
+    }
+
+    /// Batches are missing for good, and any of them may have removed a block.
+    pub fn lose(&self, why: &str) {
+        let mut state = self.state.lock();
+        if self.count(|counts| &mut counts.gaps_cleared, 1) {
+            tracing::warn!(engine = ?state.engine, "KV events were lost, so the view is cleared: {why}");
+        }
+        self.reset(&mut state);
+    }
+
+    pub fn reject(&self, why: &Malformed) {
+        if self.count(|counts| &mut counts.malformed_batches, 1) {
+            tracing::error!(engine = ?self.engine(), "a batch of KV events is dropped: {why}");
+        }
+    }
+
+    /// Passes an engine's batch on. Without a topic, it gets the latest.
+    pub fn publish(&self, topic: Option<&[u8]>, payload: &[u8]) {
+        let mut state = self.state.lock();
+        if state.ended {
+            return;
+        }
+        if let Some(topic) = topic.filter(|topic| **topic != *state.topic) {
+            state.topic = Bytes::copy_from_slice(topic);
+            // Those who subscribe to this topic alone have not heard the clear.
+            if std::mem::take(&mut state.cleared) {
+                self.reset(&mut state);
+            }
+        }
+        if let Err(why) = self.apply(&mut state, payload) {
+            self.reset(&mut state);
+            drop(state);
+            return self.reject(&why);
+        }
+        state.cleared = false;
+        self.counts.lock().batches += 1;
+        // A copy, so that the log does not pin the buffers that it was read into.
+        self.append(&mut state, Bytes::copy_from_slice(payload));
+    }
+
+    fn apply(&self, state: &mut State, payload: &[u8]) -> Result<(), Malformed> {
+        let (events, dp_rank) = format::read_batch(payload)?;
+        state.style.dp_rank = dp_rank;
+        for raw in events {
+            match Event::read(raw)? {
+                Event::Stored(event) => self.store(state, &event),
+                Event::Removed(event) => state.view.remove(&event),
+                Event::Cleared => state.view = View::default(),
+                Event::Unknown => continue,
+            }
+            state.style.arrays = format::is_array(raw);
+        }
+        Ok(())
+    }
+
+    fn store(&self, State { engine, sizes, view, .. }: &mut State, event: &Blocks) {
+        if !sizes.agree_with(event) && self.count(|counts| &mut counts.block_size_mismatches, 1) {
+            tracing::error!(
+                ?engine,
+                "KV events have the block size {}, but the engine's layout gives {}; they are \
+                 passed on, and a router that expects {1} will drop them. Make the engine's \
+                 events use block_tokens * dcp_size",
+                event.block_size.unwrap_or_default(),
+                sizes.advertised,
+            );
+        }
+        let blocks = event.hashes.len() as u64;
+        if !view.store(event) && self.count(|counts| &mut counts.untracked_blocks, blocks) {
+            let most = limits::VIEW_BYTES >> 20;
+            tracing::warn!(?engine, "snapshots leave out new blocks: the view has its {most} MiB");
+        }
+    }
+
+    /// Adds to a count. True at first and whenever it has doubled, which is when to log.
+    fn count(&self, which: impl Fn(&mut Counts) -> &mut u64, more: u64) -> bool {
+        let mut counts = self.counts.lock();
+        let count = which(&mut counts);
+        *count += more;
+        (*count - more).leading_zeros() != count.leading_zeros()
+    }
+
+    fn reset(&self, state: &mut State) {
+        state.view = View::default();
+        if !std::mem::replace(&mut state.cleared, true) {
+            self.counts.lock().clears += 1;
+            let payload = format::write_reset(state.style, now().as_secs_f64(), 0, &[]);
+            self.append(state, payload.into());
+        }
+    }
+
+    fn append(&self, state: &mut State, payload: Bytes) {
+        state.head += 1;
+        state.snapshot = None;
+        let batch = state.batch(payload, false);
+        state.log_bytes += batch.bytes();
+        state.log.push_back(batch);
+        while state.log.len() > limits::LOG_BATCHES
+            || (state.log_bytes > limits::LOG_BYTES && state.log.len() > 1)
+        {
+            state.log_bytes -= state.log.pop_front().map_or(0, |batch| batch.bytes());
+            state.trimmed = true;
+        }
+        let mut counts = self.counts.lock();
+        (counts.sequence, counts.stored_blocks) = (state.head, state.view.blocks() as u64);
+        self.published.send_replace(());
+    }
+
+    /// Reads from a sequence on or, given none, from a snapshot on.
+    pub fn cursor(self: &Arc<Self>, from: Option<u64>) -> Cursor {
+        self.counts.lock().subscribers += 1;
+        Cursor { feed: self.clone(), next: from, published: self.published.subscribe() }
+    }
+
+    fn read(&self, from: Option<u64>) -> Vec<Batch> {
+        let mut state = self.state.lock();
+        let oldest = state.head + 1 - state.log.len() as u64;
+        let Some(from) =
+            from.filter(|&at| at <= state.head + 1 && (at >= oldest || !state.trimmed))
+        else {
+            self.counts.lock().snapshots += 1;
+            return vec![state.snapshot()];
+        };
+        let mut bytes = 0;
+        let fits = |batch: &&Batch| {
+            bytes += batch.bytes();
+            bytes - batch.bytes() < READ_BYTES
+        };
+        state.log.range(from.saturating_sub(oldest) as usize..).take_while(fits).cloned().collect()
+    }
+}
+
+impl State {
+    fn batch(&self, payload: Bytes, snapshot: bool) -> Batch {
+        let (topic, block_size) = (self.topic.clone(), self.sizes.advertised);
+        Batch { sequence: self.head, topic, payload, block_size, snapshot }
+    }
+
+    /// One batch, numbered as the latest, so that it fits any subscriber's place in the sequence.
+    fn snapshot(&mut self) -> Batch {
+        let snapshot = self.snapshot.take().unwrap_or_else(|| {
+            let (count, events) = self.view.snapshot();
+            let payload = format::write_reset(self.style, now().as_secs_f64(), count, &events);
+            self.batch(payload.into(), true)
+        });
+        self.snapshot.insert(snapshot).clone()
+    }
+}
+
+pub struct Cursor {
+    feed: Arc<Feed>,
+    next: Option<u64>,
+    published: watch::Receiver<()>,
+}
+
+impl Cursor {
+    /// The next few batches, or none if it has had them all.
+    pub fn read(&mut self) -> Vec<Batch> {
+        let batches = self.feed.read(self.next);
+        self.next = batches.last().map(|batch| batch.sequence + 1).or(self.next);
+        batches
+    }
+
+    /// Waits for the next few batches. Cancelling it loses none.
+    pub async fn wait(&mut self) -> Vec<Batch> {
+        loop {
+            let batches = self.read();
+            if !batches.is_empty() {
+                return batches;
+            }
+            // The sender lives in the feed that this holds.
+            self.published.changed().await.ok();
+        }
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        self.feed.counts.lock().subscribers -= 1;
+    }
+}
+
+fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -44,6 +44,7 @@ def attach_worker(
         layout=layout,
         regions=regions,
         on_load_failure=settings.on_load_failure,
+        events=settings.events if layout.rank == 0 else None,
         timeout=settings.attach_timeout,
     )
     logger.info(

@@ -56,4 +56,13 @@ class Release:
     prompt: Prompt | None
 
 
-Command = Offer | Hold | Load | Cancel | Release
+@dataclass(frozen=True)
+class Bypass:
+    """Counts a request that decode was told to prefill itself, and releases any ticket it has."""
+
+    request_id: str
+    ticket: object
+    prompt: Prompt
+
+
+Command = Offer | Hold | Load | Cancel | Release | Bypass

@@ -5,6 +5,7 @@ vLLM builds one connector in its scheduler and one in each worker.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,13 +18,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request, RequestStatus
 
 from kvferry.errors import Error
 from kvferry.ticket import Ticket
 from kvferry.vllm.commands import Blocks, Command
 from kvferry.vllm.consumer import Consumer
+from kvferry.vllm.events import Tap
 from kvferry.vllm.groups import read_caches
 from kvferry.vllm.producer import Producer
 from kvferry.vllm.requests import asks_for
@@ -50,7 +51,11 @@ class Attached(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """Hands prompts from a prefill engine to a decode engine through kvferry sidecars."""
 
-    _cache_hit_source = CacheHitSource.P2P
+    # vLLM 0.31, which Dynamo needs, does not label its cache hits.
+    with contextlib.suppress(ImportError):
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        _cache_hit_source = CacheHitSource.P2P
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -60,6 +65,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._producer: Producer | None = None
         self._worker: Worker | None = None
         self._invalid_blocks: set[int] = set()
+        self._tap: Tap | None = None
 
     # What vLLM 0.35 asks of a connector. Earlier versions have none of these.
 
@@ -78,6 +84,12 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return True
 
     # In the scheduler.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        if events := self._settings.events:
+            dp_rank = self._vllm_config.parallel_config.data_parallel_index
+            self._tap = Tap(kv_cache_manager, events, dp_rank)
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: Mapping[tuple[int, int], Attached]
@@ -169,6 +181,8 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return invalid
 
     def shutdown(self) -> None:
+        if self._tap is not None:
+            self._tap.close()
         if self._worker is not None:
             self._worker.rank.close()
 

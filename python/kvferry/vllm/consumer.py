@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from kvferry.params import is_bypassed
 from kvferry.ticket import ticket_id, ticket_tokens
-from kvferry.vllm.commands import Blocks, Cancel, Command, Hold, Load, Prompt, Release
+from kvferry.vllm.commands import Blocks, Bypass, Cancel, Command, Hold, Load, Prompt, Release
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.requests import Kin, asks_for, prompt_of
 
@@ -45,10 +46,12 @@ class Consumer:
         self._commands: list[Command] = []
 
     def arrive(self, request: Request) -> None:
-        if not asks_for(request, "do_remote_prefill"):
+        bypassed = is_bypassed(request.sampling_params)
+        has_ticket = asks_for(request, "do_remote_prefill")
+        if not has_ticket and not bypassed:
             return
         # Routers put other things beside the ticket, even the whole prompt.
-        ticket = {"kvferry": request.kv_transfer_params.get("kvferry")}
+        ticket = {"kvferry": request.kv_transfer_params.get("kvferry")} if has_ticket else None
         if request.abort_immediately:
             self._rejected(ticket)
             return
@@ -57,8 +60,12 @@ class Consumer:
             _mark_local(request)
             return
         prompt = prompt_of(request, ticket_tokens(ticket) or 0)
-        self._handoffs[request.request_id] = _Handoff(ticket, prompt)
-        self._arrived.append(request.request_id)
+        if bypassed:
+            _mark_local(request)
+            self._commands.append(Bypass(request.request_id, ticket, prompt))
+        else:
+            self._handoffs[request.request_id] = _Handoff(ticket, prompt)
+            self._arrived.append(request.request_id)
         self._seen[hash(ticket_id(ticket))] = None
         if len(self._seen) > _MAX_SEEN:
             self._seen.popitem(last=False)
@@ -128,4 +135,5 @@ class Consumer:
 
 def _mark_local(request: Request) -> None:
     """vLLM reads this flag too. Siblings may share the dict, so it is replaced, not changed."""
-    request.kv_transfer_params = {**request.kv_transfer_params, "do_remote_prefill": False}
+    if asks_for(request, "do_remote_prefill"):
+        request.kv_transfer_params = {**request.kv_transfer_params, "do_remote_prefill": False}

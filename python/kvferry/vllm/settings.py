@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.errors import Error
+from kvferry.events import Events
+from kvferry.vllm.events import read_events
 
-_KEYS = ("socket", "model", "attach_timeout")
+_KEYS = ("socket", "model", "attach_timeout", "events")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Settings:
     attach_timeout: float
     role: str
     on_load_failure: str
+    events: Events | None = None
 
 
 def read_settings(vllm_config: Any) -> Settings:
@@ -40,7 +43,9 @@ def read_settings(vllm_config: Any) -> Settings:
     timeout = extra.get("attach_timeout", 60)
     if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
         raise Error(f'"attach_timeout" is {timeout!r}; it must be a number of seconds')
-    return Settings(socket, model, timeout, transfer.kv_role, transfer.kv_load_failure_policy)
+    role, policy = transfer.kv_role, transfer.kv_load_failure_policy
+    events = read_events(vllm_config, extra.get("events"), socket)
+    return Settings(socket, model, timeout, role, policy, events)
 
 
 def _refuse_unsupported(vllm_config: Any) -> None:

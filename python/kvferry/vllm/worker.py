@@ -12,9 +12,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from kvferry.errors import Error
+from kvferry.events import BYPASS_REMOTE_PREFILL
 from kvferry.outcome import Outcome, pending_outcome
 from kvferry.rank import Rank
-from kvferry.vllm.commands import Blocks, Cancel, Command, Hold, Load, Offer, Release
+from kvferry.vllm.commands import Blocks, Bypass, Cancel, Command, Hold, Load, Offer, Release
 from kvferry.vllm.groups import CacheGroup, Caches
 
 # Below vLLM's own logger, so that it follows vLLM's format and level.
@@ -64,6 +65,8 @@ class Worker:
                 self.rank.hold(command.request_id, command.ticket, prompt.token_ids, prompt.context)
             elif isinstance(command, Release):
                 self._release(command)
+            elif isinstance(command, Bypass):
+                self._bypass(command)
             elif isinstance(command, Cancel) and not self._is_fenced(command.request_id):
                 self.rank.cancel(command.request_id)
             else:
@@ -127,6 +130,14 @@ class Worker:
             future = pending_outcome()
             future.set_result(Outcome("failed", load.cached_tokens, "invalid_request", str(error)))
         self._loads[load.request_id] = (load, future)
+
+    def _bypass(self, bypass: Bypass) -> None:
+        tokens, context = bypass.prompt.token_ids, bypass.prompt.context
+        names = [BYPASS_REMOTE_PREFILL]
+        try:
+            self.rank.load(bypass.request_id, bypass.ticket, [], tokens, context, annotations=names)
+        except Error:
+            self.rank.release(bypass.ticket, tokens, context)
 
     def _release(self, release: Release) -> None:
         if release.prompt is None:

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod config;
 mod demo;
 mod rig;
@@ -28,6 +29,8 @@ enum Command {
     Status(status::Args),
     /// Move a prompt's pages between two sidecars, then break a load halfway
     Demo(demo::Args),
+    /// Measure handoffs on this machine, or between two
+    Bench(Box<bench::Args>),
     /// A worker of `demo` or `bench`
     #[command(hide = true)]
     Worker,
@@ -39,6 +42,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(*args),
         Command::Status(args) => block_on(status::run(args)),
         Command::Demo(args) => block_on(rig::until_signal(demo::run(args))),
+        Command::Bench(args) => block_on(rig::until_signal(bench::run(*args))),
         Command::Worker => block_on(rig::until_signal(rig::work_for_parent())),
     });
     result.unwrap_or_else(|error| {

@@ -8,13 +8,13 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use rustix::process::Signal;
 use serde::de::DeserializeOwned;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{net::TcpStream, sync::Mutex, time::timeout};
 
 use super::{
     EngineSpec, Loaded, Prompts, SidecarSpec,
     process::Child,
     protocol::{Hello, Lines, Reply, Request, Step},
-    sidecar::Network,
+    sidecar::{Network, Usage},
     worker::SILENCE,
 };
 
@@ -23,6 +23,8 @@ const GREETING: Duration = Duration::from_secs(20);
 /// Dropping it stops the worker's sidecars, and the worker if it is our child.
 pub struct Worker {
     name: String,
+    /// The memory that was free on its machine when it started.
+    pub available_bytes: u64,
     lines: Mutex<Lines>,
     _child: Option<Child>,
 }
@@ -31,6 +33,19 @@ impl Worker {
     /// A child, whose sidecars stay on loopback.
     pub async fn local(name: &str) -> anyhow::Result<Self> {
         Self::spawn(name, Network::LOOPBACK).await
+    }
+
+    /// The `bench --serve` at `address`, and a child whose sidecars talk to that machine alone.
+    pub async fn across(address: &str) -> anyhow::Result<(Self, Self)> {
+        let stream = async { anyhow::Ok(timeout(GREETING, TcpStream::connect(address)).await??) };
+        let stream = stream.await.with_context(|| {
+            format!("cannot reach {address}; run `kvferry bench --serve HOST:PORT` there")
+        })?;
+        stream.set_nodelay(true)?;
+        let network = Network::of(&stream)?;
+        let name = format!("the `bench --serve` at {address}");
+        let far = Self::greet(name, Lines::new(stream), None).await?;
+        Ok((far, Self::spawn("the consumer", network).await?))
     }
 
     async fn spawn(name: &str, network: Network) -> anyhow::Result<Self> {
@@ -48,7 +63,12 @@ impl Worker {
         let hello: Hello = reply(&mut lines, GREETING).await.context(name.clone())?;
         let (theirs, ours) = (hello.version, env!("CARGO_PKG_VERSION"));
         ensure!(theirs == ours, "{name} is kvferry {theirs} and this is {ours}; use one version");
-        Ok(Self { name, lines: Mutex::new(lines), _child: child })
+        Ok(Self {
+            name,
+            available_bytes: hello.available_bytes,
+            lines: Mutex::new(lines),
+            _child: child,
+        })
     }
 
     pub async fn why_no_nixl(&self) -> anyhow::Result<Option<String>> {
@@ -113,6 +133,10 @@ impl Handle<'_> {
 
     pub async fn check(self, prompts: Prompts) -> anyhow::Result<u64> {
         self.take(Step::Check(prompts)).await
+    }
+
+    pub async fn usage(self) -> anyhow::Result<Usage> {
+        self.take(Step::Usage).await
     }
 
     pub async fn kill(self) -> anyhow::Result<()> {

@@ -8,6 +8,7 @@ mod engine;
 mod pages;
 mod process;
 mod protocol;
+mod server;
 mod sidecar;
 mod worker;
 
@@ -15,8 +16,9 @@ pub use driver::{Handle, Worker};
 pub use engine::{EngineSpec, Loaded};
 pub use pages::Prompts;
 pub use process::{follow_parent, until_signal};
+pub use server::serve;
 pub use sidecar::SidecarSpec;
-pub use worker::work_for_parent;
+pub use worker::{MAX_SIDECARS, work_for_parent};
 
 /// `4 KiB`, `68.6 MiB` or `1.2 GiB`.
 pub fn show_size(bytes: u64) -> String {

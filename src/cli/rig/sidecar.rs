@@ -4,8 +4,8 @@ use std::{
     collections::HashMap,
     env,
     fs::{self, File},
-    io::{Read, Seek},
-    net::{IpAddr, SocketAddr},
+    io::{self, Read, Seek},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -14,7 +14,10 @@ use anyhow::{Context, bail};
 use clap::Args as _;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::{
+    net::TcpStream,
+    time::{sleep, timeout},
+};
 
 use super::process::Child;
 use crate::{
@@ -41,6 +44,17 @@ pub struct SidecarSpec {
 pub struct Network {
     pub here: IpAddr,
     pub there: IpAddr,
+}
+
+impl Network {
+    pub const LOOPBACK: Self =
+        Self { here: IpAddr::V4(Ipv4Addr::LOCALHOST), there: IpAddr::V4(Ipv4Addr::LOCALHOST) };
+
+    /// The two ends of a connection.
+    pub fn of(stream: &TcpStream) -> io::Result<Self> {
+        let (here, there) = (stream.local_addr()?.ip(), stream.peer_addr()?.ip());
+        Ok(Self { here: here.to_canonical(), there: there.to_canonical() })
+    }
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

@@ -5,7 +5,6 @@
 use std::{
     collections::HashMap,
     env, fs, io,
-    net::Ipv4Addr,
     os::{fd::AsFd, unix::net::UnixStream},
     time::Duration,
 };
@@ -54,13 +53,6 @@ pub async fn work(mut lines: Lines, network: Network) -> anyhow::Result<()> {
         timeout(SILENCE, lines.send(&reply)).await.context("it stopped reading")??;
     }
     Ok(())
-}
-
-impl Network {
-    pub const LOOPBACK: Self = Self {
-        here: std::net::IpAddr::V4(Ipv4Addr::LOCALHOST),
-        there: std::net::IpAddr::V4(Ipv4Addr::LOCALHOST),
-    };
 }
 
 /// A sidecar and its engines.

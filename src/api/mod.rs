@@ -1,7 +1,9 @@
-//! The sidecar's three doors: the workers' socket, their lifelines, and the peers' port.
+//! The sidecar's doors: the workers' socket, their lifelines, the peers' port, and the metrics port.
 
 mod admin;
 mod events;
+mod health;
+pub mod http;
 mod lifeline;
 mod peer;
 mod sockets;
@@ -9,7 +11,7 @@ mod worker;
 
 use std::{io, sync::Arc, time::Duration};
 
-pub use sockets::Sockets;
+pub use sockets::{Access, Sockets};
 use tokio::{
     net::TcpListener,
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -21,7 +23,11 @@ use crate::{
     node::Node,
     wire::{
         http2,
-        pb::{admin_server::AdminServer, events_server::EventsServer, worker_server::WorkerServer},
+        pb::{
+            admin_server::{self, AdminServer},
+            events_server::{self, EventsServer},
+            worker_server::{self, WorkerServer},
+        },
     },
 };
 
@@ -34,8 +40,10 @@ pub async fn serve(node: Arc<Node>, sockets: &Sockets, peers: TcpListener) {
     let worker = WorkerServer::new(worker::Service { node: node.clone(), shared: shared.clone() });
     let routes = Routes::new(worker.max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(AdminServer::new(admin::Service(node.clone())))
-        .add_service(EventsServer::new(events::Service(node.clone())))
-        .prepare();
+        .add_service(EventsServer::new(events::Service(node.clone())));
+    let services =
+        &[worker_server::SERVICE_NAME, admin_server::SERVICE_NAME, events_server::SERVICE_NAME];
+    let routes = health::describe(routes, &node, services);
     let workers = accept_all(
         async || sockets.grpc.accept().await,
         |(socket, _), room| {

@@ -3,14 +3,17 @@
 use std::{
     fs::{self, File},
     io,
-    os::{fd::OwnedFd, unix::fs::FileTypeExt},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{FileTypeExt, PermissionsExt, chown},
+    },
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail};
 use rustix::{
     io::Errno,
-    net::{self, SocketAddrUnix, SocketFlags},
+    net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -18,6 +21,25 @@ use tokio::{
 };
 
 use crate::wire::lifeline::{self, Lifeline};
+
+/// Who may connect.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub mode: u32,
+    pub group: Option<u32>,
+}
+
+impl Access {
+    fn apply(self, path: &Path) -> anyhow::Result<()> {
+        if let Some(group) = self.group {
+            chown(path, None, Some(group)).with_context(|| {
+                format!("cannot use --socket-group {group}; the sidecar's user must be in it")
+            })?;
+        }
+        fs::set_permissions(path, fs::Permissions::from_mode(self.mode))
+            .with_context(|| format!("cannot give {} its --socket-mode", path.display()))
+    }
+}
 
 /// Removes its files when dropped.
 pub struct Sockets {
@@ -27,9 +49,9 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn bind(path: &Path) -> anyhow::Result<Self> {
+    pub fn bind(path: &Path, access: Access) -> anyhow::Result<Self> {
         let paths = [path.to_owned(), lifeline::path(path)];
-        let address = SocketAddrUnix::new(&paths[1]).with_context(|| {
+        SocketAddrUnix::new(&paths[1]).with_context(|| {
             format!("--socket {} is too long; a socket's path may have 103 bytes", path.display())
         })?;
         let folder =
@@ -43,10 +65,16 @@ impl Sockets {
         for path in &paths {
             remove_if_stale(path)?;
         }
-        let grpc = UnixListener::bind(path).with_context(cannot)?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let grpc = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         let lifelines = lifeline::socket()?;
-        net::bind(&lifelines, &address).with_context(cannot)?;
-        net::listen(&lifelines, 1024)?;
+        for (socket, path) in [&grpc, &lifelines].into_iter().zip(&paths) {
+            net::bind(socket, &SocketAddrUnix::new(path)?).with_context(cannot)?;
+            // Nobody can connect before `listen`, so the umask's permissions never count.
+            access.apply(path)?;
+            net::listen(socket, 1024)?;
+        }
+        let grpc = UnixListener::from_std(grpc.into())?;
         Ok(Self { grpc, lifelines: crate::transport::watch(lifelines)?, paths })
     }
 

@@ -3,15 +3,20 @@
 mod bench;
 mod config;
 mod demo;
+mod doctor;
+mod limits;
+mod logging;
+mod otlp;
+mod peering;
+mod release;
 mod rig;
 mod serve;
 mod status;
 mod values;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::{io::Write, process::ExitCode};
 
-use clap::{Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Moves KV-cache pages from prefill engines to decode engines.
 #[derive(Parser)]
@@ -34,6 +39,12 @@ enum Command {
     /// A worker of `demo` or `bench`
     #[command(hide = true)]
     Worker,
+    /// End a ticket's leases without loading it
+    Release(release::Args),
+    /// Check this machine, and the path to a peer; exits 1 if a check fails
+    Doctor(Box<doctor::Args>),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -44,6 +55,9 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => block_on(rig::until_signal(demo::run(args))),
         Command::Bench(args) => block_on(rig::until_signal(bench::run(*args))),
         Command::Worker => block_on(rig::until_signal(rig::work_for_parent())),
+        Command::Release(args) => block_on(release::run(args)),
+        Command::Doctor(args) => doctor::run(*args),
+        Command::Completions { shell } => completions(shell),
     });
     result.unwrap_or_else(|error| {
         eprintln!("kvferry: {error:#}");
@@ -51,18 +65,13 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kvferry", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }
 
-fn start_logging() {
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::INFO.into())
-        .with_env_var("KVFERRY_LOG")
-        .from_env_lossy();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }

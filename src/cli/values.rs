@@ -1,30 +1,42 @@
-//! Sizes, durations and networks, as people write them.
+//! Sizes, durations, addresses and files, as people write them.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 use ipnet::IpNet;
 
-/// `64MiB`, `64Mi`, `1.5 GB` or `4096`. Without the `i`, units are powers of 1000.
+use crate::handoff::Address;
+
+/// `64MiB`, `64Mi`, `1.5 GB`, `1e9` or `4096`. Without the `i`, units are powers of 1000.
 pub fn size(text: &str) -> Result<u64, String> {
-    let text = text.trim();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let unit = unit.strip_suffix('b').unwrap_or(&unit);
+    let text = plain_number(text)?.to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let unit = ["bytes", "byte", "b"].iter().find_map(|b| unit.strip_suffix(b)).unwrap_or(unit);
     let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
     let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-    (power.zip(number.trim().replace('_', "").parse::<f64>().ok()))
-        .map(|(power, number)| number * base.powi(power as i32))
+    (power.zip(number.trim().parse::<f64>().ok()))
+        .map(|(power, number)| (number * base.powi(power as i32)).round())
         .filter(|bytes| (1.0..1e15).contains(bytes))
         .map(|bytes| bytes as u64)
         .ok_or_else(|| "write a size such as 512MiB, 1Gi or 2 GB".into())
 }
 
-/// `500ms`, `30s`, `1.5s` or `10m`, from a millisecond to a year.
+/// `500ms`, `30s`, `1.5s` or `10 min`, from a millisecond to a year.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let range = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
-    (humantime::parse_duration(text.trim()).ok().filter(|time| range.contains(time)))
+    // In lower case, or humantime would take 10M for ten months.
+    let time = humantime::parse_duration(&plain_number(text)?.to_lowercase());
+    (time.ok().filter(|time| range.contains(time)))
         .ok_or_else(|| "write a time above zero with its unit, such as 500ms, 30s or 10m".into())
+}
+
+fn plain_number(text: &str) -> Result<String, String> {
+    if text.contains(',') {
+        return Err("a comma may mark thousands or decimals; write 1500 or 1.5".into());
+    }
+    Ok(text.trim().trim_start_matches('+').replace('_', "").replace(char::is_whitespace, " "))
 }
 
 /// A network, or one address.
@@ -32,4 +44,65 @@ pub fn network(text: &str) -> Result<IpNet, String> {
     let text = text.trim();
     (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
         .ok_or_else(|| "write a network such as 127.0.0.0/8 or ::1/128, or one address".into())
+}
+
+/// `HOST:PORT` to listen on. IPv4 may be in brackets too, so `[$(POD_IP)]:7400` suits any cluster.
+pub fn endpoint(text: &str) -> Result<String, String> {
+    let wrong = "write HOST:PORT, such as 127.0.0.1:7400, [::1]:7400 or node-1:7400";
+    let (host, port) = text.trim().rsplit_once(':').ok_or(wrong)?;
+    let port: u16 = port.parse().map_err(|_| wrong)?;
+    let inner = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+    match inner {
+        Some(v4) if v4.parse::<Ipv4Addr>().is_ok() => Ok(format!("{v4}:{port}")),
+        None if host.is_empty() || host.contains([':', '/']) => Err(wrong.into()),
+        _ => Ok(format!("{host}:{port}")),
+    }
+}
+
+/// An endpoint that others can connect to.
+pub fn address(text: &str) -> Result<Address, String> {
+    let address: Address = endpoint(text)?.parse()?;
+    match address.host().parse::<IpAddr>() {
+        Ok(ip) if ip.is_unspecified() => {
+            Err("a wildcard cannot be connected to; name the machine or the pod".into())
+        }
+        _ => Ok(address),
+    }
+}
+
+/// A file's permissions, which are always octal.
+#[derive(Clone, Copy)]
+pub struct Permissions(pub u32);
+
+pub fn permissions(text: &str) -> Result<Permissions, String> {
+    let bits = u32::from_str_radix(text.trim().trim_start_matches("0o"), 8).ok();
+    (bits.filter(|bits| *bits <= 0o777 && bits & 0o600 == 0o600).map(Permissions)).ok_or_else(
+        || "write octal permissions that let the owner read and write, such as 600 or 660".into(),
+    )
+}
+
+/// A group's number or name.
+pub fn group(text: &str) -> Result<u32, String> {
+    let by_name = || {
+        let groups = std::fs::read_to_string("/etc/group").ok()?;
+        let line = groups.lines().find(|line| line.split(':').next() == Some(text))?;
+        line.split(':').nth(2)?.parse().ok()
+    };
+    (text.parse().ok().or_else(by_name))
+        .ok_or_else(|| "write a group's number, or a name from /etc/group".into())
+}
+
+/// A file's text, whichever editor or shell saved it. Bytes that are not text become U+FFFD.
+pub fn text(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into(),
+    };
+    let text = text.trim_end_matches(['\0', '\x1a']).replace(['\u{feff}', '\u{200b}'], "");
+    text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
 }

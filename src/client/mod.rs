@@ -33,7 +33,16 @@ pub async fn admin(socket: &Path) -> anyhow::Result<AdminClient<Channel>> {
 
 pub async fn status(socket: &Path) -> anyhow::Result<pb::SidecarStatus> {
     let ask = async { Ok(admin(socket).await?.status(pb::Empty {}).await?.into_inner()) };
-    timeout(PATIENCE, ask).await.with_context(|| {
-        format!("the sidecar at {} was silent for {PATIENCE:?}; it may be frozen", socket.display())
+    patiently(socket, PATIENCE, ask).await
+}
+
+/// Gives a call to the sidecar at `socket` this long.
+pub async fn patiently<T>(
+    socket: &Path,
+    patience: Duration,
+    call: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    timeout(patience, call).await.with_context(|| {
+        format!("the sidecar at {} was silent for {patience:?}; it may be frozen", socket.display())
     })?
 }

@@ -54,6 +54,12 @@ impl TicketId {
         self.0[0] & 1 == 1
     }
 
+    /// Names the handoff in logs and traces, alike on every sidecar. The id cannot be got from it.
+    pub fn trace_id(self) -> String {
+        let hash = Sha256::new().chain_update("trace").chain_update(self.0).finalize();
+        format!("{:032x}", u128::from_le_bytes(std::array::from_fn(|at| hash[at])))
+    }
+
     /// A number that all loads of this ticket agree on.
     pub fn salt(self) -> u32 {
         u16::from_le_bytes([self.0[1], self.0[2]]).into()
@@ -88,6 +94,11 @@ pub struct Key {
 pub struct Address(Arc<str>);
 
 impl Address {
+    /// Without the port, or brackets.
+    pub fn host(&self) -> &str {
+        self.0.rsplit_once(':').unwrap_or_default().0.trim_matches(['[', ']'])
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

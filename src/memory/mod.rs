@@ -3,6 +3,7 @@
 //! Addresses stay inside this module, and every run is checked against its region before it is
 //! touched. An engine's pages can be reached only through a [`Loan`] that has not been recalled.
 
+mod buffer;
 mod copy;
 pub mod cuda;
 mod host;

@@ -5,7 +5,7 @@
 
 use std::{
     collections::BTreeSet,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Node, SHOWN_ID_CHARS,
+    metrics::Tally,
     rank::Rank,
     route::Origin,
     session::{Activity, Session},
@@ -41,6 +42,8 @@ const WAIT_FOR_CAUSE: Duration = Duration::from_millis(250);
 pub struct Progress {
     pub state: Mutex<Load>,
     pub started: Instant,
+    /// How long its first bytes took to land.
+    pub queued: OnceLock<Duration>,
     pub cancel: CancellationToken,
 }
 
@@ -60,6 +63,7 @@ pub struct Report {
     pub outcome: Outcome,
     pub routes: BTreeSet<Route>,
     pub extra: Bytes,
+    pub tally: Tally,
 }
 
 /// A producer rank, as its session described it.
@@ -90,8 +94,15 @@ impl Job {
             Some(Ok(extra)) => (End::Complete, extra),
             Some(Err(failure)) => (End::Broken(failure), Bytes::new()),
         };
-        let outcome = self.progress.state.lock().outcome(end);
-        Report { outcome, routes: routes.into_inner(), extra }
+        let state = self.progress.state.lock();
+        let tally = Tally {
+            num_tokens: self.ticket.num_tokens,
+            cached: self.cached,
+            bytes: state.bytes_landed(),
+            took: self.progress.started.elapsed(),
+            queued: self.progress.queued.get().copied(),
+        };
+        Report { outcome: state.outcome(end), routes: routes.into_inner(), extra, tally }
     }
 
     /// Opens a session with every sidecar of the ticket, read or not, so that every lease ends.
@@ -212,7 +223,10 @@ impl Job {
                 Plan::new(self.rank.layout.clone(), &pairing.consumer, self.ticket.num_tokens);
             let plan = Arc::new(plan.map_err(|why| Reason::Incompatible.because(why))?);
             let progress = self.progress.clone();
-            let landed = Arc::new(move |range| progress.state.lock().landed(stream, range));
+            let landed = Arc::new(move |range| {
+                progress.queued.get_or_init(|| progress.started.elapsed());
+                progress.state.lock().landed(stream, range);
+            });
             Ok(Sink { stream: Stream { loan: self.loan.clone(), plan }, landed })
         });
         let sinks = sinks.collect::<Result<Vec<_>, Failure>>()?;

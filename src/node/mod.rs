@@ -2,6 +2,7 @@
 
 mod errands;
 mod load;
+mod metrics;
 mod peers;
 mod producer;
 mod rank;
@@ -10,6 +11,8 @@ mod serving;
 mod session;
 mod settings;
 mod stations;
+mod survey;
+mod watchdog;
 
 use std::{
     collections::BTreeMap,
@@ -20,6 +23,7 @@ use std::{
     time::Duration,
 };
 
+pub use metrics::{METRICS, Refusal};
 use parking_lot::Mutex;
 pub use rank::{AttachError, Attachment, Outbox, outbox};
 pub use settings::{AllowList, Mode, Settings};
@@ -49,6 +53,7 @@ pub struct Node {
     draining: AtomicBool,
     pub relays: Arc<Relays>,
     bypasses: AtomicU64,
+    awaited: watchdog::Awaited,
 }
 
 impl Node {
@@ -67,6 +72,7 @@ impl Node {
             draining: AtomicBool::new(false),
             relays: Arc::default(),
             bypasses: AtomicU64::new(0),
+            awaited: watchdog::Awaited::default(),
             settings,
         }))
     }

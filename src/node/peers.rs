@@ -16,6 +16,7 @@ use tokio::{
 use super::{AllowList, Settings, route::Paths};
 use crate::{
     handoff::{Address, Failure, Reason, SidecarId, limits},
+    transport::tls::{self, Tls},
     wire::{http2::Channel, pb::peer_client::PeerClient},
 };
 
@@ -26,6 +27,7 @@ const IDLE_PEER: Duration = Duration::from_secs(300);
 #[derive(Clone)]
 pub struct Dialler {
     allow: Arc<AllowList>,
+    pub tls: Option<Arc<Tls>>,
     pub stall: Duration,
 }
 
@@ -76,7 +78,10 @@ impl Peer {
         let channel = match kept {
             Some(channel) => channel,
             None => {
-                let channel = Channel::over(self.dialler.dial(&self.address).await?).await;
+                let Dialler { tls, stall, .. } = &self.dialler;
+                let socket = self.dialler.dial(&self.address).await?;
+                let link = tls::connect(tls.as_deref(), socket, &self.address, *stall).await?;
+                let channel = Channel::over(link).await;
                 let channel = channel.map_err(|error| self.not_answering(&error))?;
                 self.channel.lock().insert(channel).clone()
             }
@@ -111,8 +116,8 @@ impl Peer {
 
     fn not_answering(&self, why: &dyn std::fmt::Display) -> Failure {
         Reason::PeerUnreachable.because(format!(
-            "{} did not answer as a sidecar ({}); check that it is one, and that its --peer-allow \
-             covers this one",
+            "{} did not answer as a sidecar ({}); check that it is one, that its --peer-allow \
+             covers this one, and that the two agree on TLS",
             self.address,
             crate::wire::clip(&why.to_string(), 256)
         ))
@@ -142,7 +147,11 @@ pub struct Peers {
 impl Peers {
     pub fn new(settings: &Settings) -> Self {
         Self {
-            dialler: Dialler { allow: Arc::new(settings.allow.clone()), stall: settings.stall },
+            dialler: Dialler {
+                allow: Arc::new(settings.allow.clone()),
+                tls: settings.tls.clone(),
+                stall: settings.stall,
+            },
             room: Arc::new(Semaphore::new(limits::SESSIONS)),
             known: Mutex::default(),
         }

@@ -48,8 +48,10 @@ impl Paths {
                     Reason::PeerUnreachable => Reason::PeerLost.because(failure.message),
                     _ => failure,
                 };
-                Connection::dialled(dialler.dial(&address).await.map_err(lost)?, dialler.stall)
+                let socket = dialler.dial(&address).await.map_err(lost)?;
+                Connection::dialled(socket, dialler.tls.as_deref(), &address, dialler.stall)
                     .await
+                    .map_err(lost)
             })
         });
         let connections = Arc::new(Connections::new(threads, dial));
@@ -118,7 +120,7 @@ impl Node {
         Ok(Box::new(Tcp::new(paths.connections.clone(), ask, side, threads)))
     }
 
-    async fn choose(
+    pub(super) async fn choose(
         &self,
         peer: &Peer,
         opened: &pb::Opened,

@@ -58,7 +58,9 @@ impl Node {
                 return;
             };
             let request_id = wire::clip(&open.request_id, SHOWN_ID_CHARS);
-            let span = tracing::info_span!("serve", ?request_id);
+            let rank = open.consumer.as_ref().map_or(0, |consumer| consumer.rank);
+            let trace_id = Key::try_from(open.ticket.clone()).ok().map(|key| key.id.trace_id());
+            let span = tracing::error_span!("serve", rank, request_id, trace_id);
             if let Err(failure) =
                 node.session(open, inbound, &outbound).instrument(span.clone()).await
             {
@@ -97,6 +99,7 @@ impl Node {
                     (None, _) => return Ok(()),
                     (Some(Said::Done(_)), Some(_)) => {
                         session.done = true;
+                        tracing::debug!("a peer's load is done");
                         return Ok(());
                     }
                     (Some(Said::Renew(_)), Some(_)) => drop(self.producer.renew(ticket)),

@@ -1,10 +1,13 @@
 //! What a sidecar is told at start.
 
-use std::{fmt, net::IpAddr, path::PathBuf, time::Duration};
+use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 
-use crate::handoff::{Address, Timing};
+use crate::{
+    handoff::{Address, Timing},
+    transport::tls::Tls,
+};
 
 /// How bytes move between sidecars. A named transport is strict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -58,4 +61,6 @@ pub struct Settings {
     pub staging_bytes: u64,
     pub allow: AllowList,
     pub nixl_library: Option<PathBuf>,
+    /// Set if peers must prove who they are.
+    pub tls: Option<Arc<Tls>>,
 }

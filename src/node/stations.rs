@@ -39,6 +39,11 @@ impl Station {
         };
         Some(slots.clone())
     }
+
+    pub fn stagings(&self) -> Vec<Arc<Staging>> {
+        let own_bounce = Some(&self.bounce).filter(|bounce| !Arc::ptr_eq(&self.staging, bounce));
+        own_bounce.into_iter().chain([&self.staging]).cloned().collect()
+    }
 }
 
 pub struct Stations {
@@ -66,6 +71,10 @@ impl Stations {
 
     pub fn get(&self, device: &Device) -> Option<Arc<Station>> {
         self.by_device.read().get(device).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Station>> {
+        self.by_device.read().values().cloned().collect()
     }
 
     /// The device's station. Blocks while it is first made.
@@ -111,11 +120,7 @@ impl Stations {
 
     /// Slots in use, and slots quarantined.
     pub fn slot_counts(&self) -> (usize, usize) {
-        let stations = self.by_device.read();
-        let stagings = stations.values().flat_map(|station| {
-            let own_bounce = !Arc::ptr_eq(&station.staging, &station.bounce);
-            [Some(&station.staging), own_bounce.then_some(&station.bounce)]
-        });
-        stagings.flatten().map(|s| s.counts()).fold((0, 0), |sum, n| (sum.0 + n.0, sum.1 + n.1))
+        let stagings = self.all().into_iter().flat_map(|station| station.stagings());
+        stagings.map(|s| s.counts()).fold((0, 0), |sum, n| (sum.0 + n.0, sum.1 + n.1))
     }
 }

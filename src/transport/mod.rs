@@ -7,6 +7,7 @@ pub mod local;
 pub mod nixl;
 pub mod relay;
 pub mod tcp;
+pub mod tls;
 
 use std::{fmt, io, ops::Range, os::fd::OwnedFd, sync::Arc, time::Duration};
 

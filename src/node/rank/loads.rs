@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tracing::Instrument;
+use tracing::{Instrument, Span, field::Empty};
 
 use super::{Answer, Attachment, Rank, already_active, answer, check_request_id};
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     node::{
         SHOWN_ID_CHARS,
         load::{Job, Progress, Report},
+        metrics::{METRICS, Tally},
     },
     transport::Route,
     wire::{self, pb, pb::sidecar_message::Message as Say},
@@ -70,12 +71,25 @@ impl Attachment {
         }
         rank.holds.lock().remove(&request_id);
         let shown = wire::clip(&request_id, SHOWN_ID_CHARS);
-        let span = tracing::info_span!("load", engine = ?rank.who.engine, rank = rank.who.rank, request_id = ?shown);
+        let (engine, number) = (rank.who.engine.as_str(), rank.who.rank);
+        // At the level of errors, so that no filter leaves a warning without its request id.
+        let span = tracing::error_span!(
+            "load",
+            engine,
+            rank = number,
+            request_id = shown,
+            trace_id = Empty
+        );
         let _entered = span.enter();
         let job = match self.new_job(request) {
             Ok(job) => job,
             Err(outcome) => {
-                let report = Report { outcome, routes: BTreeSet::new(), extra: Bytes::new() };
+                let report = Report {
+                    outcome,
+                    routes: BTreeSet::new(),
+                    extra: Bytes::new(),
+                    tally: Tally::default(),
+                };
                 finish(request_id, report, reply);
                 return Ok(());
             }
@@ -101,6 +115,7 @@ impl Attachment {
             |tokens| Load::new(rank.policy, tokens, cached, rank.layout.keeps_prefixes());
         let (ticket, digest) = identify(rank, &request)
             .map_err(|failure| new_state(cached).outcome(End::Broken(failure)))?;
+        Span::current().record("trace_id", ticket.key.id.trace_id());
         let (state, tokens) = (new_state(ticket.num_tokens), ticket.num_tokens);
         if cached >= tokens {
             node.release_later(&ticket, Release::Unneeded(digest, rank.who.clone()));
@@ -121,7 +136,12 @@ impl Attachment {
             digest,
             cached,
             loan: Arc::new(Loan::new(pool.clone(), blocks)),
-            progress: Arc::new(Progress { state, started: Instant::now(), cancel }),
+            progress: Arc::new(Progress {
+                state,
+                started: Instant::now(),
+                queued: Default::default(),
+                cancel,
+            }),
         })
     }
 }
@@ -145,17 +165,20 @@ fn identify(rank: &Rank, request: &pb::Load) -> Result<(Ticket, Digest), Failure
     Ok((ticket, digest))
 }
 
-fn finish(request_id: String, Report { outcome, routes, extra }: Report, reply: Answer) {
-    let Outcome { status, valid_tokens: Tokens(valid_tokens), failure } = outcome;
+fn finish(request_id: String, Report { outcome, routes, extra, tally }: Report, reply: Answer) {
     let join = |name: fn(&Route) -> &'static str| {
         routes.iter().map(name).collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join("+")
     };
     let (transport, fabric) = (join(|route| route.transport), join(|route| route.fabric.as_str()));
-    let status = status.as_str();
+    METRICS.load_ended(&outcome, &tally, &transport, &fabric);
+    let Outcome { status, valid_tokens: Tokens(valid_tokens), failure } = outcome;
+    let (status, Tally { bytes, took, queued, .. }) = (status.as_str(), tally);
     match &failure {
-        None => tracing::debug!(status, valid_tokens, transport, fabric, "a load ended"),
+        None => {
+            tracing::debug!(status, valid_tokens, transport, fabric, bytes, ?took, queued = ?queued.unwrap_or(took), "a load ended")
+        }
         Some(Failure { reason, message }) => {
-            tracing::warn!(status, %reason, valid_tokens, transport, fabric, "a load broke: {message:?}");
+            tracing::warn!(status, %reason, valid_tokens, transport, fabric, bytes, ?took, "a load broke: {message:?}");
         }
     }
     let (status, failure) = (status.into(), failure.map(Into::into));

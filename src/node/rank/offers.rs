@@ -1,16 +1,17 @@
 //! What a producer rank asks: offers, and their growth.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tracing::field::Empty;
 
 use super::{Answer, Attachment, Rank, already_active, answer, check_request_id};
 use crate::{
     handoff::{Cause, Offer, Ticket, limits},
     layout::{Blocks, Tokens},
     memory::Loan,
-    node::{SHOWN_ID_CHARS, producer::Lease},
+    node::{METRICS, SHOWN_ID_CHARS, producer::Lease},
     wire::{self, pb, pb::sidecar_message::Message as Say},
 };
 
@@ -20,18 +21,28 @@ impl Attachment {
         if rank.leases.lock().contains_key(&request_id) {
             return Err(already_active(&request_id));
         }
+        let (engine, shown) = (rank.who.engine.as_str(), wire::clip(&request_id, SHOWN_ID_CHARS));
+        let span = tracing::error_span!(
+            "lease",
+            engine,
+            rank = rank.who.rank,
+            request_id = shown,
+            trace_id = Empty
+        );
+        let since = Instant::now();
         let (offer, lease) = match self.new_lease(&request_id, request) {
             Ok(made) => made,
             Err(why) => {
-                released(&rank, request_id, Cause::Refused, &why, reply);
+                span.in_scope(|| released(request_id, Cause::Refused, &why, since, reply));
                 return Ok(());
             }
         };
+        span.record("trace_id", lease.ticket.trace_id());
         rank.leases.lock().insert(request_id.clone(), lease.clone());
         let busy = rank.work.token();
         let report = Box::new(move |cause, message: &str| {
             rank.leases.lock().remove(&request_id);
-            released(&rank, request_id, cause, message, reply);
+            span.in_scope(|| released(request_id, cause, message, since, reply));
             drop(busy);
         });
         self.node.producer.offer(offer, lease, report);
@@ -125,18 +136,12 @@ fn part(
     wire::blocks(&rank.layout, lists, ready, num_tokens).map_err(|error| error.to_string())
 }
 
-fn released(rank: &Rank, request_id: String, cause: Cause, message: &str, reply: Answer) {
-    let (engine, shown) = (&rank.who.engine, wire::clip(&request_id, SHOWN_ID_CHARS));
+fn released(request_id: String, cause: Cause, message: &str, since: Instant, reply: Answer) {
+    METRICS.lease_ended(cause, since.elapsed());
     match cause {
-        Cause::Loaded | Cause::Released => {
-            tracing::debug!(?engine, request_id = ?shown, %cause, "a lease ended")
-        }
-        Cause::Expired => {
-            tracing::warn!(?engine, request_id = ?shown, %cause, "a lease was not loaded in time")
-        }
-        Cause::Refused => {
-            tracing::warn!(?engine, request_id = ?shown, %cause, "an offer was refused: {message:?}")
-        }
+        Cause::Loaded | Cause::Released => tracing::debug!(%cause, "a lease ended"),
+        Cause::Expired => tracing::warn!(%cause, "a lease was not loaded in time"),
+        Cause::Refused => tracing::warn!(%cause, "an offer was refused: {message:?}"),
     }
     let (cause, message) = (cause.to_string(), message.into());
     answer(reply, Say::Released(pb::Released { request_id, cause, message }));

@@ -111,6 +111,15 @@ impl Agent {
         self.interfaces.iter().map(|interface| fabric_of(interface))
     }
 
+    /// Resolves once the agent's thread has come round, and never if it has died.
+    pub async fn ping(&self) {
+        let (reply, pong) = oneshot::channel();
+        self.commands.send(Command::Ping(reply));
+        if pong.await.is_err() {
+            std::future::pending().await
+        }
+    }
+
     /// Loads a peer agent's metadata, and learns which fabric reaches it.
     pub async fn connect(&self, sidecar: SidecarId, slots: Slots) -> Result<Remote, Failure> {
         let (reply, fabric) = oneshot::channel();

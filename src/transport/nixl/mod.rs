@@ -10,6 +10,7 @@ use std::{ops::Range, sync::Arc};
 pub use agent::{Agent, Remote, Slots};
 use futures_util::future::BoxFuture;
 pub use library::{Library, exit_now, prepare_environment};
+pub use ucx_log::fabric_of;
 
 use super::{DataThreads, Fabric, Pace, Route, Sink, Transport, scatter};
 use crate::{

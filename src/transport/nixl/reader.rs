@@ -49,6 +49,7 @@ pub(super) enum Command {
     Read(Read),
     /// Undoes one `Connect`.
     Forget(Arc<Slots>),
+    Ping(oneshot::Sender<()>),
 }
 
 pub(super) struct Read {
@@ -208,6 +209,7 @@ impl Reader {
                 self.peers.entry(peer.metadata.clone()).or_default().users += 1;
                 reply.send(self.load(&peer).map(|(_, fabric)| fabric)).ok();
             }
+            Command::Ping(reply) => drop(reply.send(())),
             Command::Forget(peer) => self.update(&peer, |peer| peer.users -= 1),
             // Its load has ended while it queued, and nothing has been posted.
             Command::Read(read) if read.reply.is_closed() => {}

@@ -156,7 +156,7 @@ impl Log {
 }
 
 /// The fabric of a UCX interface, named as `TRANSPORT/DEVICE`.
-pub(super) fn fabric_of(interface: &str) -> Fabric {
+pub fn fabric_of(interface: &str) -> Fabric {
     match interface.split('/').next().unwrap_or_default() {
         "tcp" => Fabric::Tcp,
         "cma" | "knem" | "xpmem" | "posix" | "sysv" => Fabric::Shm,

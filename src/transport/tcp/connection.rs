@@ -5,16 +5,20 @@ use std::{future::Future, io, ops::Range, os::fd::AsFd, sync::Arc, time::Duratio
 use bytes::Bytes;
 use rustix::net::SendFlags;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, Interest},
     net::TcpStream,
     time::timeout,
 };
 
+use super::sealed;
 use crate::{
-    handoff::{Failure, Reason, SidecarId},
+    handoff::{Address, Failure, Reason, SidecarId},
     layout::{Cursor, Run},
     memory::{Device, Holder, SlotPool, Stream},
-    transport::{Sink, gather, scatter},
+    transport::{
+        Sink, gather, scatter,
+        tls::{self, Link, Tls},
+    },
 };
 
 /// What a data connection begins with. gRPC's connections begin otherwise.
@@ -52,27 +56,36 @@ impl Side {
 }
 
 pub struct Connection {
-    socket: TcpStream,
+    socket: Link,
     stall: Duration,
 }
 
 impl Connection {
-    /// The consumer's end.
-    pub async fn dialled(socket: TcpStream, stall: Duration) -> Result<Self, Failure> {
-        let mut connection = Self { socket, stall };
-        within(stall, connection.socket.write_all(MAGIC)).await?;
-        Ok(connection)
+    /// The consumer's end. TLS starts after the magic, so that the port can tell connections apart.
+    pub async fn dialled(
+        mut socket: TcpStream,
+        tls: Option<&Tls>,
+        address: &Address,
+        stall: Duration,
+    ) -> Result<Self, Failure> {
+        within(stall, socket.write_all(MAGIC)).await?;
+        Ok(Self { socket: tls::connect(tls, socket, address, stall).await?, stall })
     }
 
     /// The producer's end.
-    pub async fn accepted(mut socket: TcpStream, stall: Duration) -> Result<Self, Failure> {
+    pub async fn accepted(
+        mut socket: TcpStream,
+        tls: Option<&Tls>,
+        stall: Duration,
+    ) -> Result<Self, Failure> {
         expect(&mut socket, MAGIC, stall).await?;
-        Ok(Self { socket, stall })
+        Ok(Self { socket: tls::accept(tls, socket, stall).await?, stall })
     }
 
     pub(super) async fn ask(&mut self, request: &[u8], answer: &[u8]) -> Result<(), Failure> {
         let framed = [&(request.len() as u32).to_le_bytes(), request].concat();
         within(self.stall, self.socket.write_all(&framed)).await?;
+        within(self.stall, self.socket.flush()).await?;
         expect(&mut self.socket, answer, self.stall).await
     }
 
@@ -94,10 +107,14 @@ impl Connection {
     ) -> Result<(), Failure> {
         let (_, runs) = stream.enter(range.clone())?;
         while !header.is_empty() {
+            let Link::Left(socket) = &self.socket else {
+                within(self.stall, self.socket.write_all(header)).await?;
+                break;
+            };
             let flags = SendFlags::MORE | SendFlags::NOSIGNAL;
-            let send = || Ok(rustix::net::send(&self.socket, header, flags)?);
-            header = &header
-                [within(self.stall, self.socket.async_io(Interest::WRITABLE, send)).await?..];
+            let send = || Ok(rustix::net::send(socket, header, flags)?);
+            header =
+                &header[within(self.stall, socket.async_io(Interest::WRITABLE, send)).await?..];
         }
         if side.works_in_place(&runs) {
             let enter = || stream.loan.enter().map(|pages| pages as _);
@@ -135,22 +152,28 @@ impl Connection {
 
     /// Sends or receives runs, entering their memory anew for each call into the kernel.
     async fn pump(
-        &self,
+        &mut self,
         direction: Interest,
         runs: &[Run],
         enter: impl Fn() -> Result<Arc<dyn Holder>, Failure>,
         progress: impl Fn(u64),
     ) -> Result<(), Failure> {
+        let socket = match &mut self.socket {
+            Link::Left(socket) => &*socket,
+            Link::Right(tls) => {
+                return sealed::pump(tls, self.stall, direction, runs, enter, progress).await;
+            }
+        };
         let (mut cursor, mut total) = (Cursor::new(runs), 0);
         while cursor.peek().is_some() {
             let call = || {
                 let holder = enter().map_err(io::Error::other)?;
                 match direction.is_writable() {
-                    true => holder.memory().send(self.socket.as_fd(), cursor),
-                    false => holder.memory().receive(self.socket.as_fd(), cursor),
+                    true => holder.memory().send(socket.as_fd(), cursor),
+                    false => holder.memory().receive(socket.as_fd(), cursor),
                 }
             };
-            let bytes = within(self.stall, self.socket.async_io(direction, call)).await?;
+            let bytes = within(self.stall, socket.async_io(direction, call)).await?;
             if bytes == 0 {
                 return Err(broken(io::ErrorKind::UnexpectedEof.into()));
             }
@@ -162,7 +185,11 @@ impl Connection {
     }
 }
 
-async fn expect(socket: &mut TcpStream, wanted: &[u8], stall: Duration) -> Result<(), Failure> {
+async fn expect(
+    socket: &mut (impl AsyncRead + Unpin),
+    wanted: &[u8],
+    stall: Duration,
+) -> Result<(), Failure> {
     let mut got = vec![0; wanted.len()];
     within(stall, socket.read_exact(&mut got)).await?;
     match got == wanted {
@@ -171,7 +198,10 @@ async fn expect(socket: &mut TcpStream, wanted: &[u8], stall: Duration) -> Resul
     }
 }
 
-async fn within<T>(limit: Duration, io: impl Future<Output = io::Result<T>>) -> Result<T, Failure> {
+pub(super) async fn within<T>(
+    limit: Duration,
+    io: impl Future<Output = io::Result<T>>,
+) -> Result<T, Failure> {
     let stalled =
         |_| Reason::Stalled.because(format!("the data connection was silent for {limit:?}"));
     timeout(limit, io).await.map_err(stalled)?.map_err(broken)

@@ -1,0 +1,154 @@
+//! `kvferry doctor`: what would stop or slow a sidecar with these settings here, and the fix.
+
+mod machine;
+
+use std::{net::Ipv4Addr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::anyhow;
+use serde::Serialize;
+
+use self::machine::Machine;
+use super::{limits, peering, values};
+use crate::{
+    handoff::{Address, Failure, Timing},
+    memory::Staging,
+    node::{Mode, Node, Settings},
+    transport::nixl::{self, Library},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also check the path to this sidecar; repeatable
+    #[arg(long, value_name = "HOST:PORT", value_parser = values::address)]
+    peer: Vec<Address>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// The sidecar's TOML file
+    #[arg(long, env = "KVFERRY_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    peering: peering::Args,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// Absent, which is right for some machines.
+    Note,
+    /// It works, but more slowly than it could.
+    Warn,
+    Fail,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: &'static str,
+    verdict: Verdict,
+    found: String,
+    /// Empty if it is in order.
+    fix: String,
+}
+
+impl Verdict {
+    fn of(self, check: &'static str, found: impl Into<String>, fix: &str) -> Finding {
+        Finding { check, verdict: self, found: found.into(), fix: fix.into() }
+    }
+
+    /// From one of the sidecar's own errors, which end in their fix.
+    fn explained(self, check: &'static str, message: &str) -> Finding {
+        let (found, fix) = message.rsplit_once("; ").unwrap_or((message, "read the sidecar's log"));
+        self.of(check, found, fix)
+    }
+}
+
+fn ok(check: &'static str, found: impl Into<String>) -> Finding {
+    Verdict::Ok.of(check, found, "")
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mode = args.peering.transport;
+    nixl::prepare_environment(Ipv4Addr::UNSPECIFIED.into(), mode == Mode::Rdma);
+    limits::raise();
+    // This node listens nowhere and has no leases.
+    let nowhere = "doctor.invalid:1".parse().map_err(|why: String| anyhow!(why))?;
+    let lease = Timing { ttl: Duration::ZERO, max_age: Duration::ZERO };
+    let settings = args.peering.settings(nowhere, lease)?;
+    let settings = Settings { staging_bytes: Staging::MIN_BYTES, ..settings };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let node = Node::new(settings, runtime.handle().clone());
+
+    let machine = Machine::read();
+    let mut findings = check_nixl(&args.peering, &node, &machine);
+    findings.extend(machine.findings(mode, args.peering.staging_size));
+    for address in &args.peer {
+        findings.extend(match &node {
+            Ok(node) => runtime.block_on(check_peer(node, address, &machine)),
+            Err(_) => {
+                vec![Verdict::Fail.of("peer", format!("{address} was not tried"), "mend the above")]
+            }
+        });
+    }
+    match args.json {
+        true => println!("{}", serde_json::to_string_pretty(&findings)?),
+        false => findings.iter().for_each(print),
+    }
+    nixl::exit_now(findings.iter().any(|finding| finding.verdict == Verdict::Fail).into())
+}
+
+fn print(Finding { check, verdict, found, fix }: &Finding) {
+    println!("{:<5} {check:<10} {found}", format!("{verdict:?}").to_lowercase());
+    if !fix.is_empty() {
+        println!("{:>16} {fix}", "fix:");
+    }
+}
+
+fn check_nixl(
+    args: &peering::Args,
+    node: &Result<Arc<Node>, String>,
+    machine: &Machine,
+) -> Vec<Finding> {
+    let broken = match args.transport {
+        Mode::Tcp => return vec![ok("nixl", "not needed for --transport tcp")],
+        Mode::Auto => Verdict::Warn,
+        Mode::Nixl | Mode::Rdma => Verdict::Fail,
+    };
+    let library = match Library::load(args.nixl_library.as_deref()) {
+        Ok(library) => ok("nixl", library.path().display().to_string()),
+        Err(why) => return vec![broken.explained("nixl", &why)],
+    };
+    let ucx = match node.as_ref().map_err(Clone::clone).and_then(|node| node.ucx_interfaces()) {
+        Ok(interfaces) => machine.ucx(&interfaces),
+        Err(why) => broken.explained("ucx", &why),
+    };
+    vec![library, ucx]
+}
+
+async fn check_peer(node: &Node, address: &Address, machine: &Machine) -> Vec<Finding> {
+    let failed = |check, failure: Failure| Verdict::Fail.explained(check, &failure.to_string());
+    let survey = match node.survey(address).await {
+        Ok(survey) => survey,
+        Err(failure) => return vec![failed("peer", failure)],
+    };
+    let control = if node.settings().tls.is_some() { "mutual TLS" } else { "no TLS" };
+    let found = format!(
+        "{address} is kvferry {}; {control}; a round trip takes {:.1?}",
+        survey.release.escape_debug(),
+        survey.round_trip
+    );
+    let peer = match survey.ready {
+        true => ok("peer", found),
+        false => Verdict::Warn.of("peer", found + "; it is draining", "wait for its successor"),
+    };
+    let path = match survey.route {
+        Err(failure) => failed("path", failure),
+        Ok(route) if !route.fabric.is_fast() && machine.has_rdma() => Verdict::Warn.of(
+            "path",
+            format!("host pages from {address} would go by {route}, though there is RDMA here"),
+            "run doctor there too; both need --transport auto or rdma, and ports on one fabric",
+        ),
+        Ok(route) => ok("path", format!("host pages from {address} would go by {route}")),
+    };
+    vec![peer, path]
+}

@@ -1,0 +1,86 @@
+//! The settings for reaching other sidecars, which `serve` and `doctor` share.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{anyhow, bail, ensure};
+use ipnet::IpNet;
+
+use super::values;
+use crate::{
+    handoff::{Address, Timing},
+    memory::Staging,
+    node::{AllowList, Mode, Settings},
+    transport::tls::{Files, ServerName, Tls},
+};
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Between sidecars")]
+pub struct Args {
+    /// How bytes move between sidecars
+    #[arg(long, env = "KVFERRY_TRANSPORT", default_value = "auto", ignore_case = true)]
+    pub transport: Mode,
+    /// How long a peer may be silent before its loads end; too short, and a busy peer fails them
+    #[arg(long, env = "KVFERRY_STALL_TIMEOUT", default_value = "5s", value_name = "TIME", value_parser = values::duration)]
+    pub stall_timeout: Duration,
+    /// Memory for slots, on each GPU and on the host; one peer may fill a quarter of it
+    // That quarter is 96 MiB: 2 ms at 400 Gb/s, which covers a copy's wait on a busy GPU.
+    #[arg(long, env = "KVFERRY_STAGING_SIZE", default_value = "384MiB", value_name = "SIZE", value_parser = values::size)]
+    pub staging_size: u64,
+    /// A network that other sidecars may be in, checked on every connection in or out; repeatable
+    #[arg(long, env = "KVFERRY_PEER_ALLOW", default_value = "127.0.0.0/8,::1/128", value_name = "CIDR", value_delimiter = ',', value_parser = values::network)]
+    peer_allow: Vec<IpNet>,
+    /// libnixl_capi.so, or its folder [default: the makers' wheel, then the library path]
+    #[arg(long, env = "KVFERRY_NIXL_LIBRARY", value_name = "PATH")]
+    pub nixl_library: Option<PathBuf>,
+    /// This sidecar's PEM certificate chain; turns on mutual TLS, and is read again when it changes
+    #[arg(long, env = "KVFERRY_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its PEM key
+    #[arg(long, env = "KVFERRY_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// The PEM authorities that peers' certificates must come from
+    #[arg(long, env = "KVFERRY_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// A name that every peer's certificate must have [default: a producer's must have the host
+    /// that the ticket names]
+    #[arg(long, env = "KVFERRY_TLS_NAME", value_name = "NAME", value_parser = name)]
+    tls_name: Option<ServerName<'static>>,
+}
+
+fn name(text: &str) -> Result<ServerName<'static>, &'static str> {
+    ServerName::try_from(text.to_owned()).map_err(|_| "write a DNS name, such as kvferry.internal")
+}
+
+impl Args {
+    pub fn settings(&self, advertise: Address, lease: Timing) -> anyhow::Result<Settings> {
+        ensure!(
+            self.staging_size >= Staging::MIN_BYTES,
+            "--staging-size is {} bytes, and must be at least 1MiB; give it a unit",
+            self.staging_size
+        );
+        Ok(Settings {
+            advertise,
+            mode: self.transport,
+            lease,
+            stall: self.stall_timeout,
+            staging_bytes: self.staging_size,
+            allow: AllowList(self.peer_allow.clone()),
+            nixl_library: self.nixl_library.clone(),
+            tls: self.tls()?.map(Arc::new),
+        })
+    }
+
+    fn tls(&self) -> anyhow::Result<Option<Tls>> {
+        match (self.tls_cert.clone(), self.tls_key.clone(), self.tls_ca.clone()) {
+            (None, None, None) if self.tls_name.is_none() => Ok(None),
+            (Some(cert), Some(key), Some(ca)) => {
+                let tls = Tls::load(Files { cert, key, ca }, self.tls_name.clone());
+                tls.map(Some).map_err(|why| anyhow!(why))
+            }
+            _ => {
+                bail!("TLS needs all of --tls-cert, --tls-key and --tls-ca; give the rest, or none")
+            }
+        }
+    }
+}

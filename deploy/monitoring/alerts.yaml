@@ -1,0 +1,53 @@
+groups:
+  - name: kvferry
+    rules:
+      - alert: KvferryWedged
+        expr: kvferry_live == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A sidecar thread is stuck, and its engines may be waiting for pages. Restart it.
+      - alert: KvferryLoadsFailing
+        expr: |
+          sum by (instance) (rate(kvferry_loads_total{reason!="none"}[5m]))
+          / sum by (instance) (rate(kvferry_loads_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of loads break. The label reason of kvferry_loads_total says why.
+      - alert: KvferryLeasesExpiring
+        expr: |
+          sum by (instance) (rate(kvferry_leases_total{cause="expired"}[5m]))
+          / sum by (instance) (rate(kvferry_leases_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of leases pin blocks until they expire. Check that tickets reach decode.
+      - alert: KvferrySlotsQuarantined
+        expr: kvferry_slots_quarantined > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Abandoned reads have not ended. A peer is frozen or cut off.
+      - alert: KvferryFellBackToTcp
+        expr: |
+          sum by (instance) (rate(kvferry_load_bytes_total{fabric=~".*tcp.*"}[5m])) > 0
+          and sum by (instance) (kvferry_load_bytes_total{fabric="rdma"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A sidecar that has used RDMA now loads over TCP. Run kvferry doctor --peer.
+      - alert: KvferryLoadsQueueing
+        expr: |
+          histogram_quantile(0.9,
+            sum by (instance, le) (rate(kvferry_load_queue_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Loads wait over a second for their first bytes. Check prefill and the slots in use.
+      - alert: KvferryPeersRefused
+        expr: sum by (instance) (rate(kvferry_refused_connections_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Peers are turned away. Check --peer-allow and the certificates.

@@ -23,6 +23,8 @@ class Proxy:
         self._sockets = []
         self.passed = {"control": 0, "data": 0}
         self.connections = 0
+        #: Set it to a bytearray to keep all that passes.
+        self.heard = None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def allow(self, *, control=None, data=None):
@@ -74,6 +76,8 @@ class Proxy:
     def _pump(self, source, target, kind):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                if self.heard is not None:
+                    self.heard.extend(data)
                 while data:
                     count = self._take(kind, len(data)) if kind else len(data)
                     target.sendall(data[:count])

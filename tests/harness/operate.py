@@ -1,0 +1,60 @@
+"""What an operator does to a sidecar: commands, probes and scrapes."""
+
+import os
+import subprocess
+import urllib.error
+import urllib.request
+
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+from harness.sidecar import BINARY, free_port
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def kvferry(*arguments, env=None, prefix=(), **options):
+    """Runs the binary to its end."""
+    return subprocess.run(
+        [*prefix, BINARY, *map(str, arguments)],
+        env={**os.environ, "UCX_NET_DEVICES": "lo", **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        **options,
+    )
+
+
+def get(url):
+    """The status and the body."""
+    try:
+        with _direct.open(url, timeout=30) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def observed(cluster, **options):
+    """A sidecar with a metrics port."""
+    return cluster.sidecar(**{"transport": "tcp", "metrics": f"127.0.0.1:{free_port()}", **options})
+
+
+def page(sidecar, path):
+    return get(f"http://{sidecar.flags['metrics']}{path}")
+
+
+class Scrape:
+    """One reading of ``/metrics``. Calling it sums a metric's series that have these labels."""
+
+    def __init__(self, sidecar):
+        families = list(text_string_to_metric_families(page(sidecar, "/metrics")[1]))
+        self.families = {family.name for family in families}
+        self.samples = [sample for family in families for sample in family.samples]
+
+    def __call__(self, name, **labels):
+        found = [
+            sample.value
+            for sample in self.samples
+            if sample.name == f"kvferry_{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert found, f"no series of {name} has {labels}"
+        return sum(found)

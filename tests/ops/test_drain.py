@@ -1,0 +1,123 @@
+"""SIGTERM: not ready at once, no new leases, and what is held is served until the deadline."""
+
+import os
+import signal
+import time
+
+import pytest
+
+import kvferry as client
+from harness import Handoff, wait_for
+from harness.operate import kvferry, observed, page
+
+
+def terminate(sidecar):
+    sidecar.process.terminate()
+    wait_for(lambda: not sidecar.status()["ready"], "the drain to begin")
+
+
+@pytest.mark.parametrize("transport", ["tcp", "nixl"])
+def test_a_draining_producer_serves_its_leases_refuses_new_ones_and_exits(cluster, transport):
+    sidecar = observed(cluster, transport=transport, drain_timeout="5m", lease_ttl="5m")
+    producer = cluster.attach(sidecar, "kv_producer")
+    consumer = cluster.attach(cluster.sidecar(transport=transport), "kv_consumer")
+    late, held = Handoff(producer, consumer, 16), Handoff(producer, consumer, 1000).offered()
+    terminate(sidecar)
+    assert page(sidecar, "/readyz") == (503, "draining\n")
+    assert page(sidecar, "/livez")[0] == 200
+    assert kvferry("status", "--socket", sidecar.socket).returncode == 1
+
+    assert late.offer().released() == "refused"
+    assert late.load().result(30).reason == "lease_gone"
+    assert held.load().result(30).status == "loaded"
+    held.check()
+    assert held.released() == "loaded"
+    assert sidecar.process.wait(30) == 0
+    assert not os.path.exists(sidecar.socket)
+
+
+def test_a_draining_consumer_finishes_its_load(cluster):
+    producer, consumer = cluster.pair("tcp")
+    handoff = Handoff(producer, consumer, 1000)
+    future = handoff.load()
+    wait_for(lambda: handoff.progress() is not None)
+    terminate(consumer.sidecar)
+    handoff.offer()
+    assert future.result(30).status == "loaded"
+    handoff.check()
+    assert consumer.sidecar.process.wait(30) == 0
+
+
+def test_a_lease_that_nobody_loads_lasts_until_the_deadline(cluster):
+    handoff = Handoff(*cluster.pair("local", drain_timeout="1s", lease_ttl="5m"), 16).offered()
+    process, start = handoff.producer.sidecar.process, time.monotonic()
+    process.terminate()
+    assert process.wait(30) == 0
+    assert time.monotonic() - start >= 1
+    assert handoff.released() == "sidecar_lost"
+
+
+def test_an_interrupt_cuts_a_drain_short(cluster):
+    handoff = Handoff(*cluster.pair("local", drain_timeout="5m", lease_ttl="5m"), 16).offered()
+    sidecar = handoff.producer.sidecar
+    terminate(sidecar)
+    sidecar.process.send_signal(signal.SIGINT)
+    assert sidecar.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("transport", ["tcp", "nixl"])
+def test_a_rolling_restart_under_load_fails_no_lease_offered_before_the_signal(cluster, transport):
+    """Each producer always has a window of leases open, which are loaded oldest first."""
+    window, options = 8, {"transport": transport, "stall_timeout": "30s", "lease_ttl": "5m"}
+    producers = [cluster.attach(cluster.sidecar(**options), "kv_producer") for _ in range(3)]
+    consumer = cluster.attach(cluster.sidecar(**options), "kv_consumer")
+    open_leases = {producer: [] for producer in producers}
+    loaded = 0
+
+    def step(serving):
+        """Loads each producer's oldest lease, and refills the window of those that serve."""
+        nonlocal loaded
+        loads = [
+            (leases.pop(0), [16 * n + block for block in range(16)])
+            for n, leases in enumerate(open_leases.values())
+            if leases
+        ]
+        futures = [consumer.load(name, ticket, to, [1] * 256) for (name, ticket, *_), to in loads]
+        for ((_, _, mark, _), to), future in zip(loads, futures, strict=True):
+            assert future.result(60).status == "loaded", future.result()
+            assert (consumer.layer(0)[to] == mark).all()
+            loaded += 1
+        for producer in serving:
+            leases = open_leases[producer]
+            for part in set(range(window)) - {lease[3] for lease in leases}:
+                name, mark, blocks = (
+                    f"r{next(ids)}",
+                    next(ids) % 251,
+                    range(16 * part, 16 * part + 16),
+                )
+                ticket = client.new_ticket(producer.engine_id, [producer.address], 256)
+                producer.layer(0)[blocks] = mark
+                producer.offer(name, ticket, list(blocks), [1] * 256)
+                leases.append((name, ticket, mark, part))
+
+    ids = iter(range(10**9))
+    for producer in producers * 2:
+        sidecar, others = producer.sidecar, [one for one in producers if one is not producer]
+        for _ in range(window):
+            step(producers)
+        names = {lease[0] for lease in open_leases[producer]}
+        wait_for(
+            lambda s=sidecar, n=names: n <= {one["request_id"] for one in s.status()["leases"]}
+        )
+        sidecar.process.terminate()
+        while open_leases[producer] or sidecar.process.poll() is None:
+            step(others)
+        assert sidecar.process.returncode == 0
+        sidecar.start()
+        wait_for(lambda s=sidecar: step(others) or s.status()["ranks"], "the rank to attach")  # noqa: B023
+    while any(open_leases.values()):
+        step([])
+    cluster.wait_idle()
+    ends = []
+    wait_for(lambda: [ends.extend(p.poll_released()) for p in producers] and len(ends) >= loaded)
+    assert [end.cause for end in ends] == ["loaded"] * loaded

@@ -1,0 +1,60 @@
+"""Metrics count what happened, with a fixed set of series."""
+
+import re
+
+from harness import ROOT, SMALL, Handoff, wait_for
+from harness.operate import Scrape, observed
+
+TOKEN_BYTES = SMALL.layers * SMALL.heads * SMALL.cell_bytes
+
+
+def test_metrics_add_up_after_a_run_with_faults(cluster):
+    far, near = observed(cluster), observed(cluster)
+    producer = cluster.attach(far, "kv_producer")
+    consumer = cluster.attach(near, "kv_consumer", on_load_failure="recompute")
+    series = len(Scrape(near).samples)
+
+    whole = Handoff(producer, consumer, 1024).offered()
+    assert Scrape(far)("active_leases") == Scrape(far)("ranks") == 1
+    assert whole.load(cached_tokens=256).result(30).status == "loaded"
+    assert whole.released() == "loaded"
+    scrape = Scrape(near)
+    assert scrape("load_bytes_total", transport="tcp", fabric="tcp") == 768 * TOKEN_BYTES
+    assert scrape("load_seconds_count", transport="tcp") == scrape("load_queue_seconds_count") == 1
+    assert 0 < scrape("load_queue_seconds_sum") <= scrape("load_seconds_sum")
+
+    assert whole.load().result(30).reason == "lease_gone"
+    assert whole.load(ticket={"odd": "label"}).result(30).reason == "bad_ticket"
+    proxy = cluster.proxy(far)
+    proxy.allow(data=1000 * TOKEN_BYTES)
+    broken = Handoff(producer, consumer, 2000, address=proxy.address).offer()
+    future = broken.load()
+    wait_for(broken.progress)
+    assert Scrape(near)("active_loads") == 1
+    proxy.cut()
+    valid = future.result(30).valid_tokens
+    assert broken.released() == "released"
+
+    scrape = Scrape(near)
+    assert scrape("loads_total") == 4
+    for reason in ("lease_gone", "bad_ticket", "peer_lost"):
+        assert scrape("loads_total", status="recompute", reason=reason) == 1
+    assert scrape("load_tokens_total", fate="cached") == 256
+    assert scrape("load_tokens_total", fate="loaded") == 768 + valid
+    assert scrape("load_tokens_total", fate="recompute") == 1024 + 2000 - valid
+    assert scrape("active_loads") == scrape("slots_in_use") == 0 < scrape("slots")
+    assert len(scrape.samples) == series
+    scrape = Scrape(far)
+    assert scrape("leases_total", cause="loaded") == scrape("leases_total", cause="released") == 1
+    assert scrape("lease_seconds_count") == 2
+
+
+def test_the_manual_dashboard_and_alerts_name_the_metrics_that_exist(cluster):
+    scrape = Scrape(observed(cluster))
+
+    def named(path):
+        return set(re.findall(r"(?<![:\w])kvferry_[a-z_]+", (ROOT / path).read_text()))
+
+    for path in ("deploy/monitoring/dashboard.json", "deploy/monitoring/alerts.yaml"):
+        assert set() < named(path) <= {sample.name for sample in scrape.samples}
+    assert {name.removesuffix("_total") for name in named("docs/metrics.md")} == scrape.families

@@ -28,3 +28,18 @@ need_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
+
+# Installs prebuilt programs from conda-forge into .venv-tools/bin. Each argument is NAME=VERSION.
+need_programs() {
+  local missing=() program verb=create
+  for program; do
+    compgen -G ".venv-tools/conda-meta/${program/=/-}-*.json" >/dev/null || missing+=("$program")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  command -v micromamba >/dev/null ||
+    die "micromamba is needed to fetch ${missing[*]}; see https://mamba.readthedocs.io"
+  [ ! -d .venv-tools/conda-meta ] || verb=install
+  say "installing ${missing[*]} into .venv-tools"
+  micromamba "$verb" --quiet --yes --prefix "$PWD/.venv-tools" --override-channels \
+    --channel conda-forge "${missing[@]}" >/dev/null
+}

@@ -1,0 +1,4 @@
+# Prefill, decode and a router: kubectl apply -k deploy/example
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [prefill, decode, router.yaml]

@@ -24,6 +24,7 @@ def test_logprobs_equal_a_single_engines_bit_for_bit(fleet, decode, blocks):
         answer = decode.complete(prompt, fleet.prefill.prefill(prompt))
     assert logprobs(answer) == fleet.reference(prompt).cached
     assert "over nixl" in decode.log()
+    assert decode.metric("kvferry_loads_total", 'status="loaded"') >= 1
 
 
 def test_each_worker_attached_once_to_a_sidecar_that_started_after_it(fleet):

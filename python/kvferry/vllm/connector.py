@@ -29,6 +29,7 @@ from kvferry.vllm.groups import read_caches
 from kvferry.vllm.producer import Producer
 from kvferry.vllm.requests import asks_for
 from kvferry.vllm.settings import read_settings
+from kvferry.vllm.stats import PromMetrics, Stats
 from kvferry.vllm.worker import Worker, logger
 
 if TYPE_CHECKING:
@@ -180,11 +181,24 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         invalid, self._invalid_blocks = self._invalid_blocks, set()
         return invalid
 
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._worker.stats.take() if self._worker else None
+
     def shutdown(self) -> None:
         if self._tap is not None:
             self._tap.close()
         if self._worker is not None:
             self._worker.rank.close()
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> PromMetrics:
+        return PromMetrics(*arguments, **keywords)
 
     # Transfers run in the sidecar, so the forward pass has nothing to start or to wait for.
 

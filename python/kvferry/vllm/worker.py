@@ -17,6 +17,7 @@ from kvferry.outcome import Outcome, pending_outcome
 from kvferry.rank import Rank
 from kvferry.vllm.commands import Blocks, Bypass, Cancel, Command, Hold, Load, Offer, Release
 from kvferry.vllm.groups import CacheGroup, Caches
+from kvferry.vllm.stats import Recorder
 
 # Below vLLM's own logger, so that it follows vLLM's format and level.
 logger = logging.getLogger("vllm.kvferry")
@@ -44,6 +45,7 @@ class Worker:
     ) -> None:
         """``sources`` has the vLLM group behind each group of the rank's layout."""
         self.rank = rank
+        self.stats = Recorder()
         self._caches = caches
         self._sources = sources
         self._fence = fence
@@ -81,6 +83,7 @@ class Worker:
         self._refused = set()
         for lease in self.rank.poll_released():
             ends.released.add(lease.request_id)
+            self.stats.lease_ended(lease.cause)
             if lease.cause not in ("loaded", "released"):
                 logger.warning("kvferry: the lease of %r ended: %s", lease.request_id, lease.cause)
         for request_id in [name for name, (_, future) in self._loads.items() if future.done()]:
@@ -130,6 +133,7 @@ class Worker:
             future = pending_outcome()
             future.set_result(Outcome("failed", load.cached_tokens, "invalid_request", str(error)))
         self._loads[load.request_id] = (load, future)
+        self.stats.load_began(load, future)
 
     def _bypass(self, bypass: Bypass) -> None:
         tokens, context = bypass.prompt.token_ids, bypass.prompt.context
@@ -147,6 +151,7 @@ class Worker:
 
     def _report(self, load: Load, outcome: Outcome, ends: Ends) -> None:
         ends.received.add(load.request_id)
+        self.stats.load_ended(load, outcome)
         if outcome.status == "loaded":
             route = outcome.transport, outcome.fabric
             if route not in self._routes:

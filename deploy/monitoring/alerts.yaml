@@ -51,3 +51,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Peers are turned away. Check --peer-allow and the certificates.
+      - alert: KvferryEventsLost
+        expr: |
+          sum by (instance) (kvferry_event_sources_down) > 0
+          or sum by (instance) (
+            rate(kvferry_events_total{kind=~"gap_cleared|malformed_batch|block_size_mismatch"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Routers miss KV events, or drop them. kvferry status names the engine.

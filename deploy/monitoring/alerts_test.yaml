@@ -120,3 +120,19 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: Peers are turned away. Check --peer-allow and the certificates.
+  - interval: 1m
+    input_series:
+      - series: kvferry_events_total{kind="gap_cleared", instance="bad"}
+        values: 0+1x22
+      - series: kvferry_events_total{kind="gap_mended", instance="good"}
+        values: 0+1x22
+      - series: kvferry_event_sources_down{instance="good"}
+        values: 1 1 0x20
+    alert_rule_test:
+      - {alertname: KvferryEventsLost, eval_time: 1m, exp_alerts: []}
+      - alertname: KvferryEventsLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: Routers miss KV events, or drop them. kvferry status names the engine.

@@ -92,7 +92,7 @@ def test_grpcurl_lists_and_calls_the_services(cluster, tmp_path):
     local = ["-plaintext", f"unix://{sidecar.socket}"]
     peer = ["-cacert", tls["tls_ca"], "-cert", tls["tls_cert"], "-key", tls["tls_key"]]
     peer.append(sidecar.address)
-    for door, services in ((local, ["Admin", "Worker"]), (peer, ["Peer"])):
+    for door, services in ((local, ["Admin", "Events", "Worker"]), (peer, ["Peer"])):
         listed = [name for name in grpcurl(*door, "list").split() if "reflection" not in name]
         assert listed == ["grpc.health.v1.Health", *(f"kvferry.v1.{name}" for name in services)]
         assert json.loads(grpcurl(*door, "grpc.health.v1.Health/Check")) == {"status": "SERVING"}

@@ -1,8 +1,11 @@
 """Metrics count what happened, with a fixed set of series."""
 
 import re
+from contextlib import closing
 
+import kvferry
 from harness import ROOT, SMALL, Handoff, wait_for
+from harness.events import Publisher, relay_status, stored
 from harness.operate import Scrape, observed
 
 TOKEN_BYTES = SMALL.layers * SMALL.heads * SMALL.cell_bytes
@@ -47,6 +50,21 @@ def test_metrics_add_up_after_a_run_with_faults(cluster):
     scrape = Scrape(far)
     assert scrape("leases_total", cause="loaded") == scrape("leases_total", cause="released") == 1
     assert scrape("lease_seconds_count") == 2
+
+
+def test_relayed_events_are_counted_once_however_often_they_are_scraped(cluster):
+    sidecar, source = observed(cluster), f"ipc://{cluster.folder}/source"
+    events = kvferry.Events(source=source, publish=f"{source}-out", replay=f"{source}-replay")
+    cluster.attach(sidecar, "kv_consumer", events=events)
+    assert Scrape(sidecar)("event_sources_down") == 1
+    with closing(Publisher(source, None)) as publisher:
+        publisher.wait_subscribed()
+        for batches in (1, 2):
+            publisher.send(stored([batches]))
+            relay_status(sidecar, batches=batches)
+            for scrape in (Scrape(sidecar), Scrape(sidecar)):
+                assert scrape("events_total", kind="batch") == scrape("event_blocks") == batches
+                assert scrape("event_sources_down") == 0
 
 
 def test_the_manual_dashboard_and_alerts_name_the_metrics_that_exist(cluster):

@@ -81,3 +81,29 @@ async fn turns_over(runtime: &Handle) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use tokio::{runtime::Builder, time::timeout};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn one_stuck_thread_is_noticed_though_another_takes_new_work() {
+        let threads = Builder::new_multi_thread().worker_threads(2).build().unwrap();
+        let ((stuck, is_stuck), (free, is_free)) = (mpsc::channel(), mpsc::channel::<()>());
+        threads.spawn(async move {
+            stuck.send(()).unwrap();
+            is_free.recv().ok();
+        });
+        is_stuck.recv().unwrap();
+        let noticed = timeout(10 * GLANCE, turns_over(threads.handle())).await.is_err();
+        drop(free);
+        let recovered =
+            timeout(Duration::from_secs(60), turns_over(threads.handle())).await.is_ok();
+        threads.shutdown_background();
+        assert_eq!((noticed, recovered), (true, true));
+    }
+}

@@ -2,7 +2,7 @@
 
 mod machine;
 
-use std::{net::Ipv4Addr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{io::Write, net::Ipv4Addr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use serde::Serialize;
@@ -90,18 +90,18 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             }
         });
     }
-    match args.json {
-        true => println!("{}", serde_json::to_string_pretty(&findings)?),
-        false => findings.iter().for_each(print),
-    }
+    let report = match args.json {
+        true => serde_json::to_string_pretty(&findings)? + "\n",
+        false => findings.iter().map(lines).collect(),
+    };
+    // A reader that has left, such as `head`, does not change the verdict.
+    std::io::stdout().write_all(report.as_bytes()).ok();
     nixl::exit_now(findings.iter().any(|finding| finding.verdict == Verdict::Fail).into())
 }
 
-fn print(Finding { check, verdict, found, fix }: &Finding) {
-    println!("{:<5} {check:<10} {found}", format!("{verdict:?}").to_lowercase());
-    if !fix.is_empty() {
-        println!("{:>16} {fix}", "fix:");
-    }
+fn lines(Finding { check, verdict, found, fix }: &Finding) -> String {
+    let line = format!("{:<5} {check:<10} {found}\n", format!("{verdict:?}").to_lowercase());
+    if fix.is_empty() { line } else { format!("{line}{:>16} {fix}\n", "fix:") }
 }
 
 fn check_nixl(

@@ -92,7 +92,7 @@ impl Sidecar {
             // In a pod these are the real sidecar's settings, such as its ports.
             let flags = serve::Args::augment_args(clap::Command::new("serve"));
             for name in flags.get_arguments().filter_map(|flag| flag.get_env()) {
-                if name != "KVFERRY_NIXL_LIBRARY" {
+                if name != "KVFERRY_NIXL_LIBRARY" && name != "KVFERRY_LOG" {
                     command.env_remove(name);
                 }
             }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from kvferry.cuda import cuda_regions
 from kvferry.errors import Error
 from kvferry.pool import HostRegion, Region
 
@@ -37,8 +37,9 @@ def share(tensors: Sequence[torch.Tensor]) -> tuple[list[Region], list[Placement
         if tensor.dim() == 0 or (tensor.shape[-1] > 1 and tensor.stride(-1) != 1):
             raise Error(f"a pool's last dimension must be dense; got strides {tensor.stride()}")
     devices = {tensor.device.type for tensor in tensors}
+    regions: Sequence[Region]
     if devices == {"cuda"}:
-        regions, starts = importlib.import_module("kvferry.cuda").cuda_regions(tensors)
+        regions, starts = cuda_regions(tensors)
     elif devices == {"cpu"}:
         regions, starts = _host_regions(tensors)
     else:

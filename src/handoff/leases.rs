@@ -186,8 +186,7 @@ impl Leases {
                 Timer::Wait(session) => {
                     let ttl = self.timing.ttl;
                     let failure = gone(format!("was not offered by all its ranks within {ttl:?}"));
-                    self.close(session, false);
-                    self.effects.push_back(Effect::Fail { session, failure });
+                    self.abandon(session, failure);
                 }
             }
         }
@@ -211,9 +210,8 @@ impl Leases {
         let waiting = self.sessions.iter().filter(|(_, s)| s.deadline.is_some());
         let orphans = waiting.filter(|(_, s)| s.open.key.engine == *engine).map(|(id, _)| *id);
         for session in orphans.collect::<Vec<_>>() {
-            self.close(session, false);
             let failure = gone(format!("names engine {engine:?}, whose rank {rank} has detached"));
-            self.effects.push_back(Effect::Fail { session, failure });
+            self.abandon(session, failure);
         }
     }
 
@@ -440,6 +438,14 @@ impl Leases {
             self.effects.extend(leases.map(|(lease, _)| Effect::End { lease, cause, message }));
         }
         sessions.into_iter().for_each(|session| self.fail(session, ended(cause)));
+    }
+
+    /// Fails a session and gives its ticket up, which may fail the ticket's other sessions.
+    fn abandon(&mut self, session: SessionId, failure: Failure) {
+        if self.sessions.contains_key(&session) {
+            self.close(session, false);
+            self.effects.push_back(Effect::Fail { session, failure });
+        }
     }
 
     fn fail(&mut self, session: SessionId, failure: Failure) {

@@ -40,7 +40,7 @@ fn the_promises_hold_after_every_step() {
     if let Some(seed) = setting("SIMULATION_SEED") {
         return drop(World::new(seed).run(true));
     }
-    let (seeds, mut seen) = (setting("SIMULATION_SEEDS").unwrap_or(4000), BTreeMap::new());
+    let (seeds, mut seen) = (setting("SIMULATION_SEEDS").unwrap_or(5000), BTreeMap::new());
     for seed in 0..seeds {
         let Ok(counts) = panic::catch_unwind(|| World::new(seed).run(false)) else {
             panic!("seed {seed} breaks a promise; replay it with SIMULATION_SEED={seed}");

@@ -115,6 +115,8 @@ impl Job {
         let Request { prompt, cached, .. } = self.request;
         let right = pool.first_wrong(&prompt, &self.ids, cached);
         assert!(valid <= right, "{valid} tokens are called valid, and token {right} is wrong");
+        // A block that is partly cached is loaded whole.
+        let right = pool.first_wrong(&prompt, &self.ids, cached - cached % pool.block_tokens());
         let intact = right.min(prompt.tokens - 1) / STEP * STEP;
         assert!(valid >= intact.max(cached), "{right} tokens are intact, and only {valid} valid");
     }

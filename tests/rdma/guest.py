@@ -122,7 +122,7 @@ def auto_names_the_fabric_that_carried_the_bytes(cluster, *_):
     load_over_rdma(cluster.attach(first, "kv_producer"), cluster.attach(second, "kv_consumer"))
 
 
-def rdma_refuses_a_peer_that_only_tcp_reaches(cluster, producer, _):
+def rdma_refuses_a_peer_that_only_tcp_reaches(cluster, *_):
     plain = cluster.sidecar(transport="nixl", env={"UCX_TLS": "tcp"}, staging_size="4MiB")
     handoff = Handoff(
         cluster.attach(plain, "kv_producer"),

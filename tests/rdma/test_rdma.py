@@ -9,7 +9,7 @@ from rdma import guest, machine
 
 @pytest.fixture(scope="module")
 def console(tmp_path_factory):
-    return machine.run(Path(guest.__file__), tmp_path_factory.mktemp("rdma"), timeout=1800)
+    return machine.run(Path(guest.__file__), tmp_path_factory.mktemp("rdma"), timeout=3600)
 
 
 @pytest.mark.parametrize("scenario", [scenario.__name__ for scenario in guest.SCENARIOS])

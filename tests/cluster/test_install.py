@@ -6,6 +6,7 @@ Each compiles the crate. They share one target folder, seeded with this checkout
 import importlib.metadata
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,12 +20,20 @@ URL = ROOT.as_uri()
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    target = tmp_path_factory.mktemp("target")
-    subprocess.run(["cp", "-a", ROOT / "target/release", target], check=True)
+def target(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    subprocess.run(["cp", "-a", ROOT / "target/release", folder], check=True)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def build(target):
+    # Or cargo would take the binary that is there for fresh, and compile nothing.
+    for fingerprint in target.glob("release/.fingerprint/kvferry-*"):
+        shutil.rmtree(fingerprint)
     env = {**os.environ, "CARGO_TARGET_DIR": str(target)}
-    yield lambda *command: subprocess.run(command, env=env, cwd=target, check=True)
-    subprocess.run(["rm", "-r", target], check=True)
+    return lambda *command: subprocess.run(command, env=env, cwd=target, check=True)
 
 
 def clean(folder, *command):

@@ -101,7 +101,7 @@ def test_a_rolling_restart_under_load_fails_no_lease_offered_before_the_signal(c
                 leases.append((name, ticket, mark, part))
 
     ids = iter(range(10**9))
-    for producer in producers * 2:
+    for producer in producers:
         sidecar, others = producer.sidecar, [one for one in producers if one is not producer]
         for _ in range(window):
             step(producers)

@@ -21,7 +21,7 @@ Move = Callable[[Indices, Indices], None]
 #: One end of a peer. It talks to the other over the pipe; the reading end returns its `Move`.
 End = Callable[[Workload, Connection, bool], Move | None]
 
-UCX_TUNING = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+UCX_TUNING = {"UCX_TCP_TX_SEG_SIZE": "512k", "UCX_TCP_RX_SEG_SIZE": "512k"}
 MOONCAKE = {
     "MC_FORCE_TCP": "1",
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",

@@ -96,7 +96,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // One thread copies some 10 GB/s and streams some 3, so 16 fill a 400 Gb/s link. One control
     // thread serves about four of them.
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let data_threads = nixl::tune("THREADS", cores.min(16) as u64) as usize;
+    let data_threads = cores.min(16);
     let data = Builder::new_multi_thread()
         .worker_threads(data_threads)
         .thread_name("data")

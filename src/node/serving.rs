@@ -165,6 +165,9 @@ impl Node {
         let (lease, stream) = grant.stream(fetch.source, &fetch.share)?;
         let slots = &lease.rank.station.staging.send;
         let slot = Arc::new(slots.take(grant.consumer, self.settings.stall).await?);
+        if let Ok(agent) = &lease.rank.station.agent {
+            agent.expect_reads();
+        }
         let (range, target) = (range(&fetch), slot.clone());
         self.threads.run(async move { gather(&stream, range, target).await }).await?;
         Ok((fetch.id, slot))

@@ -84,7 +84,7 @@ def test_an_abandoned_read_keeps_its_slot_from_other_loads_until_it_lands(cluste
 
 def test_a_late_read_of_a_slot_that_was_taken_back_is_never_scattered(cluster):
     hasty = cluster.sidecar(transport="nixl", staging_size="2MiB", stall_timeout="3s")
-    patient = cluster.sidecar(transport="nixl", staging_size="2MiB", stall_timeout="60s")
+    patient = cluster.sidecar(transport="nixl", staging_size="4MiB", stall_timeout="60s")
     producer, other = (cluster.attach(hasty, "kv_producer", num_blocks=2048) for _ in range(2))
     consumer, reader = (
         cluster.attach(patient, "kv_consumer", num_blocks=2048, on_load_failure="recompute")

@@ -116,3 +116,11 @@ def test_nixl_is_in_the_sidecar_and_never_in_the_engine(cluster):
     for pid, loaded in ((handoff.consumer.sidecar.pid, True), (os.getpid(), False)):
         with open(f"/proc/{pid}/maps") as maps:
             assert ("libnixl" in maps.read()) == loaded
+
+
+@pytest.mark.parametrize("setting", [{"UCX_TCP_TX_SEG_SIZE": "1m"}, {"UCX_TCP_RX_SEG_SIZE": "8k"}])
+def test_a_users_segment_size_for_one_direction_is_taken_for_both(cluster, setting):
+    ranks = cluster.pair("nixl", num_blocks=256, env={"UCX_TLS": "tcp", **setting})
+    handoff = Handoff(*ranks, 4000).offer()
+    assert handoff.load().result(30).status == "loaded"
+    handoff.check()

@@ -110,13 +110,16 @@ fn has_rdma_device() -> bool {
 /// Tunes UCX through its variables, except those that the user has set. Does nothing, and says so,
 /// if the process already has a second thread.
 pub fn prepare_environment(listen: IpAddr, rdma_only: bool) {
+    // The default of 8 KiB makes a system call for every 8 KiB. UCX cannot receive a segment larger
+    // than its own, so a user's value for one direction is taken for both.
+    let [sent, received] = ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"];
+    let segment = env::var(sent).or_else(|_| env::var(received)).unwrap_or_else(|_| "512k".into());
     let mut settings = vec![
-        // The default of 8 KiB makes a system call, and a wake-up, for every 8 KiB.
-        ("UCX_TCP_TX_SEG_SIZE", "256k"),
-        ("UCX_TCP_RX_SEG_SIZE", "256k"),
+        (sent, segment.as_str()),
+        (received, segment.as_str()),
         // Each buffer is a segment, and UCX would otherwise allocate them by the hundred.
-        ("UCX_TCP_TX_BUFS_GROW", "8"),
-        ("UCX_TCP_RX_BUFS_GROW", "8"),
+        ("UCX_TCP_TX_BUFS_GROW", "4"),
+        ("UCX_TCP_RX_BUFS_GROW", "4"),
         // A blocking connect to a dead peer would hold up every other peer's reads.
         ("UCX_TCP_CONN_NB", "y"),
         ("UCX_LOG_FILE", "stderr"),

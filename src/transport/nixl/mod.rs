@@ -91,8 +91,9 @@ impl Transport for Nixl {
             // 400 Gb/s that is 25 to 100 MB in flight, and 24 full slots hold 100.
             _ if *self.remote.device() != Device::Host => (u64::MAX, 24),
             Fabric::Rdma | Fabric::Nvlink => (u64::MAX, 24),
-            // Here the CPU does the moving, and it is fastest while the slots stay in its cache.
-            _ => (tune("CHUNK", 1 << 20), tune("DEPTH", 6) as usize),
+            // Here the CPU does the moving. These slots stay in its cache, and give each of the
+            // agent's connections a second chunk.
+            _ => (2 << 20, 8),
         };
         let largest = self.slots.slot_bytes().min(self.remote.slot_bytes());
         Pace { chunk_bytes: chunk_bytes.min(largest), depth }
@@ -105,8 +106,4 @@ impl Transport for Nixl {
     ) -> BoxFuture<'a, Result<(), Failure>> {
         Box::pin(self.fetch_chunk(range, sink))
     }
-}
-
-pub fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(format!("TUNE_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }

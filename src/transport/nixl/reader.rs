@@ -1,4 +1,4 @@
-//! The thread that owns a NIXL agent: it posts reads and polls them to their end.
+//! The thread that owns a NIXL agent: it posts reads, polls them to their end, and answers peers.
 //!
 //! NIXL cannot cancel, and a dropped request or a forgotten peer loses the only sign of completion.
 //! So a request is kept, with its slot, until it ends, and a peer is forgotten only after its reads.
@@ -6,6 +6,7 @@
 use std::{
     collections::HashMap,
     fmt,
+    ops::RangeInclusive,
     sync::{
         Arc,
         mpsc::{Receiver, TryRecvError},
@@ -21,7 +22,7 @@ use nixl_sys::{
 };
 use tokio::sync::oneshot;
 
-use super::{Library, Slots, tune, ucx_log};
+use super::{Library, Slots, ucx_log};
 use crate::{
     handoff::{Failure, Reason},
     layout::Run,
@@ -29,18 +30,17 @@ use crate::{
     transport::Fabric,
 };
 
-/// NIXL's progress thread wakes on events. This is only its fallback, and 0 would make it spin.
-const PROGRESS_FALLBACK_US: u64 = 100_000;
-/// NIXL has no completion event, so reads are polled: more slowly the longer none has ended.
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
-/// How often a GPU's agent answers its peers: while they may be reading its slots, and otherwise.
-const ANSWER_PAUSES: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(10)];
+/// NIXL has no completion event, so UCX is polled. A lone read is somebody's latency, and is polled
+/// at the first of these. With several in flight, a longer pause lets each call do more.
+const SHORTEST_PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_micros(100)];
+/// The pause grows to this while no read ends. It is also the pause while no send slot is in use.
+const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 
-/// Peers connect to UCX worker 0, and we read through worker 1. With one worker, UCX would hand us
-/// the endpoint of a peer that connected first: it logs no lanes for that, so the fabric would be
-/// unknown, and the peer could close it under our reads.
-const WORKERS: &str = "2";
-const READING_WORKER: &[u8] = b"worker_id=1";
+/// Peers connect to UCX worker 0, and we read through these. On worker 0, UCX would hand us the
+/// endpoint of a peer that connected first: it logs no lanes for that, so the fabric would be
+/// unknown, and the peer could close it under our reads. Each worker has a connection of its own to
+/// a peer, and over TCP four of them are a quarter faster than one.
+const READING_WORKERS: RangeInclusive<u8> = 1..=4;
 
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
@@ -116,13 +116,19 @@ struct Peer {
     broken: bool,
 }
 
+struct Posted {
+    request: XferRequest,
+    read: Read,
+    worker: u8,
+}
+
 pub(super) struct Reader {
     agent: nixl_sys::Agent,
     staging: Registered,
     _registration: RegistrationHandle,
     /// By metadata, which is unique to one run of one agent.
     peers: HashMap<Bytes, Peer>,
-    in_flight: Vec<(XferRequest, Read)>,
+    in_flight: Vec<Posted>,
 }
 
 impl Reader {
@@ -133,11 +139,10 @@ impl Reader {
     ) -> Result<(Self, Facts), String> {
         let gpu_ordinal = memory.bind_thread()?;
         let config = AgentConfig {
-            // NIXL's thread would call CUDA with no context, which is reported to crash UCX
-            // (ai-dynamo/nixl issue 2102). For a GPU, this thread does its work.
-            enable_prog_thread: gpu_ordinal.is_none(),
+            // This thread does that one's work. Two threads on one UCX worker spin on its lock, and
+            // NIXL's would call CUDA with no context (ai-dynamo/nixl issue 2102).
+            enable_prog_thread: false,
             thread_sync: ThreadSync::None,
-            pthr_delay_us: PROGRESS_FALLBACK_US,
             ..AgentConfig::default()
         };
         let agent = nixl_sys::Agent::new_configured(name, &config)
@@ -145,7 +150,9 @@ impl Reader {
         let (_, mut params) = agent.get_plugin_params("UCX").map_err(|error| {
             format!("NIXL has no UCX plugin ({error}); install the makers' wheel, or set NIXL_PLUGIN_DIR")
         })?;
-        params.set("num_workers", WORKERS).map_err(|e| format!("NIXL cannot be set up ({e})"))?;
+        params
+            .set("num_workers", &(READING_WORKERS.end() + 1).to_string())
+            .map_err(|e| format!("NIXL cannot be set up ({e})"))?;
         library.watch_ucx();
         let (backend, log) = ucx_log::capture(|| agent.create_backend("UCX", &params));
         backend.map_err(|error| {
@@ -171,9 +178,8 @@ impl Reader {
     pub fn run(mut self, inbox: &Receiver<Command>, send: &SlotPool) {
         // The default slack of 50 microseconds would be longer than most pauses.
         rustix::thread::set_current_timer_slack(1000.try_into().ok()).ok();
-        let shortest = Duration::from_micros(tune("PAUSE", 20));
         let mut last_event = Instant::now();
-        let mut notices = self.staging.gpu_ordinal.and_then(|_| NotificationMap::new().ok());
+        let mut notices = NotificationMap::new().ok();
         loop {
             match inbox.try_recv() {
                 Ok(command) => {
@@ -184,14 +190,17 @@ impl Reader {
                 Err(TryRecvError::Disconnected) => break,
                 Err(TryRecvError::Empty) => {}
             }
-            let mut pause = match self.in_flight.is_empty() {
-                true => Duration::MAX,
-                false => (last_event.elapsed() / 8).clamp(shortest, LONGEST_PAUSE),
+            let mut pause = match self.in_flight.len() {
+                0 => LONGEST_PAUSE,
+                reads => (last_event.elapsed() / 8)
+                    .clamp(SHORTEST_PAUSES[usize::from(reads > 1)], LONGEST_PAUSE),
             };
             if let Some(notices) = &mut notices {
-                // None is ever sent, but asking for them is what makes UCX progress.
+                // None is ever sent, but asking for them is what makes UCX answer peers' reads.
                 self.agent.get_notifications(notices, None).ok();
-                pause = pause.min(ANSWER_PAUSES[usize::from(send.is_idle())]);
+            }
+            if !send.is_idle() {
+                pause = pause.min(SHORTEST_PAUSES[1]);
             }
             // The channel's own timed wait would yield in a loop first.
             thread::park_timeout(pause);
@@ -213,16 +222,22 @@ impl Reader {
             Command::Forget(peer) => self.update(&peer, |peer| peer.users -= 1),
             // Its load has ended while it queued, and nothing has been posted.
             Command::Read(read) if read.reply.is_closed() => {}
-            Command::Read(read) => match self.request(&read) {
-                Err(failure) => drop(read.reply.send(Err(failure))),
-                Ok(request) => {
-                    self.update(&read.peer, |peer| peer.reads += 1);
-                    match self.agent.post_xfer_req(&request, None) {
-                        Ok(true) => self.in_flight.push((request, read)),
-                        ended => self.finish(request, read, ended.map(drop)),
-                    }
-                }
-            },
+            Command::Read(read) => self.post(read),
+        }
+    }
+
+    fn post(&mut self, read: Read) {
+        let to_peer = self.in_flight.iter().filter(|one| Arc::ptr_eq(&one.read.peer, &read.peer));
+        let load = |worker: &u8| to_peer.clone().filter(|one| one.worker == *worker).count();
+        let worker = READING_WORKERS.min_by_key(load).unwrap_or(*READING_WORKERS.start());
+        let posted = match self.request(&read, worker) {
+            Ok(request) => Posted { request, read, worker },
+            Err(failure) => return drop(read.reply.send(Err(failure))),
+        };
+        self.update(&posted.read.peer, |peer| peer.reads += 1);
+        match self.agent.post_xfer_req(&posted.request, None) {
+            Ok(true) => self.in_flight.push(posted),
+            ended => self.finish(posted, ended.map(drop)),
         }
     }
 
@@ -243,7 +258,7 @@ impl Reader {
         Ok(peer.loaded.insert((name, log.fabric(gpu_ends))).clone())
     }
 
-    fn request(&mut self, read: &Read) -> Result<XferRequest, Failure> {
+    fn request(&mut self, read: &Read, worker: u8) -> Result<XferRequest, Failure> {
         let (name, fabric) = self.load(&read.peer)?;
         if fabric != read.fabric {
             return Err(failed("keep its fabric", format!("it is now {}", fabric.as_str())));
@@ -257,7 +272,7 @@ impl Reader {
             let ours: Result<_, NixlError> = one(read.target, self.staging.gpu_ordinal);
             let theirs = one(read.source as usize, read.peer.gpu_ordinal);
             let mut options = OptArgs::new()?;
-            options.set_custom_param(READING_WORKER)?;
+            options.set_custom_param(format!("worker_id={worker}").as_bytes())?;
             self.agent.create_xfer_req(XferOp::Read, &ours?, &theirs?, &name, Some(&options))
         };
         create().map_err(|error| {
@@ -269,26 +284,26 @@ impl Reader {
     /// Returns whether any read has ended.
     fn poll(&mut self) -> bool {
         let (before, mut at) = (self.in_flight.len(), 0);
-        // Each question costs system calls, and one peer's reads end in order.
+        // Each question costs system calls, and the reads on one connection end in order.
         let mut waiting_for = Vec::new();
-        while let Some((request, read)) = self.in_flight.get(at) {
-            let peer = Arc::as_ptr(&read.peer);
-            if waiting_for.contains(&peer) {
+        while let Some(Posted { request, read, worker }) = self.in_flight.get(at) {
+            let connection = (Arc::as_ptr(&read.peer), *worker);
+            if waiting_for.contains(&connection) {
                 at += 1;
                 continue;
             }
             match self.agent.get_xfer_status(request) {
-                Ok(XferStatus::InProgress) => waiting_for.push(peer),
+                Ok(XferStatus::InProgress) => waiting_for.push(connection),
                 ended => {
-                    let (request, read) = self.in_flight.remove(at);
-                    self.finish(request, read, ended.map(drop));
+                    let posted = self.in_flight.remove(at);
+                    self.finish(posted, ended.map(drop));
                 }
             }
         }
         self.in_flight.len() < before
     }
 
-    fn finish(&mut self, request: XferRequest, read: Read, result: Result<(), NixlError>) {
+    fn finish(&mut self, Posted { request, read, .. }: Posted, result: Result<(), NixlError>) {
         drop(request);
         self.update(&read.peer, |peer| {
             peer.reads -= 1;

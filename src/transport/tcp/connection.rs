@@ -43,9 +43,7 @@ impl Side {
     fn works_in_place(&self, runs: &[Run]) -> bool {
         let bytes: u64 = runs.iter().map(Run::total).sum();
         let stretches: u64 = runs.iter().map(|run| run.count).sum();
-        self.device == Device::Host
-            && (stretches <= 64
-                || bytes / stretches >= crate::transport::nixl::tune("INPLACE", SHORTEST_IN_PLACE))
+        self.device == Device::Host && (stretches <= 64 || bytes / stretches >= SHORTEST_IN_PLACE)
     }
 
     fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {

@@ -16,12 +16,19 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::{DataThreads, Fabric, Pace, Route, Sink, Transport};
-use crate::handoff::{Failure, Reason};
+use crate::{
+    handoff::{Failure, Reason},
+    memory::Device,
+};
 
-/// A fetch costs a round trip, during which its connection idles. At the 25 Gb/s that one
-/// connection carries, this is 1.3 ms of data against some 50 microseconds. It is also the most
-/// that a short load waits for on each connection.
-const CHUNK_BYTES: u64 = 4 << 20;
+/// One thread streams about 25 Gb/s, so a chunk is 330 microseconds of data, against a round trip of
+/// some 50 in a data centre. It is small enough to be still in cache when the other end of a
+/// loopback reads it, and it is the most that a short load waits for on each connection.
+const CHUNK_BYTES: u64 = 1 << 20;
+/// While one connection waits out its round trip or the kernel's pacing, the thread has others.
+const CONNECTIONS_PER_THREAD: usize = 4;
+/// At 25 Gb/s each, twice what fills a 400 Gb/s link.
+const MAX_CONNECTIONS: usize = 32;
 
 /// Makes a data connection to one peer. It is called on a data thread.
 pub type Dial = Box<dyn Fn() -> BoxFuture<'static, Result<Connection, Failure>> + Send + Sync>;
@@ -38,9 +45,8 @@ pub struct Connections {
 }
 
 impl Connections {
-    /// One thread's copying fills one connection, so there is one for each.
     pub fn new(threads: &DataThreads, dial: Dial) -> Self {
-        let count = super::nixl::tune("CONNS", threads.count().max(2) as u64) as usize;
+        let count = (threads.count() * CONNECTIONS_PER_THREAD).min(MAX_CONNECTIONS);
         Self { dial, count, turns: Semaphore::new(count), idle: Mutex::default() }
     }
 
@@ -84,10 +90,10 @@ impl Transport for Tcp {
     }
 
     fn pace(&self) -> Pace {
-        Pace {
-            chunk_bytes: super::nixl::tune("TCHUNK", CHUNK_BYTES),
-            depth: self.connections.count + 1,
-        }
+        // Each copy on a GPU has a delay of its own, so there a chunk fills a slot.
+        let on_host = self.side.device == Device::Host;
+        let chunk_bytes = if on_host { CHUNK_BYTES } else { self.side.slots.slot_bytes() };
+        Pace { chunk_bytes, depth: self.connections.count + 1 }
     }
 
     fn fetch<'a>(

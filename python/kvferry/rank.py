@@ -33,8 +33,6 @@ logger = logging.getLogger("kvferry")
 # Messages that may wait for a sidecar that has stopped reading.
 _MAX_BACKLOG = 1 << 16
 _MAX_EXTRA_BYTES = 1 << 20
-# What fits in one message.
-_MAX_BATCH_BYTES = (16 << 20) - 64
 # Mapping a large pool takes a while, however soon the sidecar answered.
 _ATTACH_SECONDS = 30.0
 _RETRY_SECONDS = 0.05
@@ -283,14 +281,15 @@ class Rank:
             raise Error("to publish events, attach with events=kvferry.Events() and no source")
         if not isinstance(payload, bytes):
             raise Error(f"a batch is msgpack bytes, not {type(payload).__name__}")
-        # The sidecar takes an empty batch as malformed, and so clears the view.
-        payload = payload if len(payload) <= _MAX_BATCH_BYTES else b""
         with self._lock:
             self._batches += 1
             # Events never take the room of offers and loads.
-            if self._link is not None and self._link.backlog() < _MAX_BACKLOG // 2:
-                publish = pb.Publish(sequence=self._batches, payload=payload)
-                self._link.send(pb.WorkerMessage(publish=publish))
+            if self._link is None or self._link.backlog() >= _MAX_BACKLOG // 2:
+                return
+            publish = pb.Publish(sequence=self._batches, payload=payload)
+            if not self._link.send(pb.WorkerMessage(publish=publish)):
+                # The sidecar takes an empty batch as malformed, and so clears the view at once.
+                self._link.send(pb.WorkerMessage(publish=pb.Publish(sequence=self._batches)))
 
     def close(self) -> None:
         """Detaches. Returns once every load and lease has ended and the pool is the caller's."""

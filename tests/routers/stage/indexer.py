@@ -1,0 +1,20 @@
+"""Dynamo's standalone indexer."""
+
+import json
+
+from harness import wait_for
+
+
+class Indexer:
+    def __init__(self, shell, block_size):
+        self._shell = shell
+        self.program = shell.start("indexer", 8090, venv="dynamo")
+        self.program.wait_ready()
+        shell.output("register", BLOCK_SIZE=str(block_size))
+
+    def matched(self, token_ids):
+        reply = json.loads(self._shell.output("query", TOKEN_IDS=json.dumps(token_ids)))
+        return max((n for ranks in reply["scores"].values() for n in ranks.values()), default=0)
+
+    def wait_matched(self, token_ids, tokens):
+        wait_for(lambda: self.matched(token_ids) == tokens, f"a match of {tokens} tokens", 60)

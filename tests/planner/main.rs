@@ -2,9 +2,10 @@
 //! oracle that shares no code with it. A failure names its seed.
 
 mod engine;
+mod kernel;
 mod overlap;
 
-use std::sync::Arc;
+use std::{cell::RefCell, sync::Arc};
 
 use engine::{Engine, Model, Rank};
 use futures_util::FutureExt;
@@ -132,6 +133,14 @@ fn every_cell_arrives_and_nothing_else_is_written(execute: &Executor) {
 #[test]
 fn the_host_executor_moves_any_layout_to_any_other() {
     every_cell_arrives_and_nothing_else_is_written(&on_the_host);
+}
+
+#[test]
+fn the_gpu_kernel_run_on_the_cpu_moves_any_layout_to_any_other() {
+    let kernel = RefCell::new(kernel::Kernel::start());
+    every_cell_arrives_and_nothing_else_is_written(&move |from, to, moves| {
+        kernel.borrow_mut().execute(from, to, moves);
+    });
 }
 
 #[test]

@@ -5,11 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    memory::{self, Mapping},
+    memory::{self, Mapping, cuda},
     wire::pb,
 };
 
@@ -29,6 +30,8 @@ pub trait Pool: Send + Sync {
 #[serde(rename_all = "lowercase")]
 pub enum PoolKind {
     Host,
+    /// The first visible GPU
+    Cuda,
 }
 
 impl PoolKind {
@@ -39,6 +42,7 @@ impl PoolKind {
                     .with_context(|| format!("cannot allocate a host pool of {bytes} bytes"))?;
                 Ok(Arc::new(HostPool { memfd, mapping, bytes }))
             }
+            Self::Cuda => Ok(Arc::new(cuda::Exported::new(bytes).map_err(|why| anyhow!(why))?)),
         }
     }
 
@@ -46,6 +50,7 @@ impl PoolKind {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Host => "host memory",
+            Self::Cuda => "GPU memory",
         }
     }
 }
@@ -70,5 +75,22 @@ impl Pool for HostPool {
     fn read(&self, offset: u64, data: &mut [u8]) -> anyhow::Result<()> {
         self.mapping.read(offset, data);
         Ok(())
+    }
+}
+
+impl Pool for cuda::Exported {
+    fn share(&self) -> (pb::Region, Option<BorrowedFd<'_>>) {
+        let cuda::Import { gpu, handle, offset, bytes, pid } = self.describe();
+        let (gpu, handle) = (gpu.into(), Bytes::copy_from_slice(handle));
+        let memory = Some(pb::region::Memory::Cuda(pb::region::Cuda { gpu, handle, offset, pid }));
+        (pb::Region { bytes, memory }, None)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> anyhow::Result<()> {
+        self.upload(offset, data).map_err(|why| anyhow!(why))
+    }
+
+    fn read(&self, offset: u64, data: &mut [u8]) -> anyhow::Result<()> {
+        self.download(offset, data).map_err(|why| anyhow!(why))
     }
 }

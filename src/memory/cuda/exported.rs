@@ -43,25 +43,18 @@ impl Exported {
         Import { gpu, handle: &self.handle, offset: 0, bytes, pid: std::process::id() }
     }
 
-    pub fn write(&self, offset: u64, data: &[u8]) -> Result<(), String> {
+    pub fn upload(&self, offset: u64, data: &[u8]) -> Result<(), String> {
         // SAFETY: `at` has checked the range, and the driver has read `data` by the time it returns.
         self.at(offset, data.len(), |to| unsafe {
             cu!(cuMemcpyHtoD_v2(to, data.as_ptr().cast(), data.len()))
         })
     }
 
-    pub fn read(&self, offset: u64, data: &mut [u8]) -> Result<(), String> {
+    pub fn download(&self, offset: u64, data: &mut [u8]) -> Result<(), String> {
         // SAFETY: `at` has checked the range, and the driver has filled `data` when it returns.
         self.at(offset, data.len(), |from| unsafe {
             cu!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), from, data.len()))
         })
-    }
-
-    /// A plain device copy of the first `bytes` bytes of another pool, as a baseline.
-    pub fn copy_from(&self, other: &Self, bytes: u64) -> Result<(), String> {
-        let (from, bytes) = (other.buffer.address, bytes.min(other.buffer.bytes) as usize);
-        // SAFETY: both ranges are checked, and `at` waits for the copy.
-        self.at(0, bytes, |to| unsafe { cu!(cuMemcpyDtoD_v2(to, from, bytes)) })
     }
 
     fn at(

@@ -164,11 +164,6 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
     return copy(__func__, default_stream(), to, CUdeviceptr(from), bytes);
 }
 
-CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
-    ENTER_IN_CONTEXT();
-    return copy(__func__, default_stream(), to, from, bytes);
-}
-
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
     ENTER_IN_CONTEXT();
     if (!reach(__func__, current(), from, bytes)) return CUDA_ERROR_INVALID_VALUE;

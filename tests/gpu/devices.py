@@ -1,0 +1,116 @@
+"""What an engine process does with memory: by torch on a GPU, or by NumPy on the host."""
+
+import threading
+import time
+
+import numpy as np
+
+import kvferry
+import kvferry.cuda
+
+
+class Host:
+    """For host pools, and for rehearsing the suite where there is no GPU."""
+
+    def attach(self, socket, layout, num_blocks, misalign, **options):
+        rank = kvferry.attach(socket, layout=layout, num_blocks=num_blocks, **options)
+        return rank, [rank.layer(index) for index in range(layout.layers)]
+
+    def put(self, array):
+        return np.asarray(array)
+
+    def get(self, array):
+        return array
+
+    def finish(self):
+        pass
+
+    def later(self, seconds, write):
+        timer = threading.Timer(seconds, write)
+        timer.start()
+        return lambda: not timer.is_alive()
+
+    def free_bytes(self):
+        with open("/proc/meminfo") as lines:
+            return next(int(one.split()[1]) << 10 for one in lines if "MemAvailable" in one)
+
+    def plain_copy(self, size):
+        source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
+        return lambda: np.copyto(target, source)
+
+    def matmuls(self):
+        matrix = np.ones((256, 256), np.float32)
+        return lambda: matrix @ matrix
+
+    def release(self):
+        pass
+
+
+class Gpu:
+    def __init__(self, name):
+        import torch
+
+        self.torch, self.device = torch, torch.device(name)
+
+    def attach(self, socket, layout, num_blocks, misalign, **options):
+        """Two layers to a storage, at an offset, in the layout's order."""
+        heads, tokens, cell = layout.heads, layout.block_tokens, layout.cell_bytes
+        size, layers = num_blocks * heads * tokens * cell, []
+        for index in range(layout.layers):
+            if index % 2 == 0:
+                storage = self.zeroes(256 + misalign + 2 * size)[256 + misalign :]
+            flat = storage[index % 2 * size :][:size]
+            if layout.order == "LBNHC":
+                layers.append(flat.view(num_blocks, tokens, heads, cell).transpose(1, 2))
+            else:
+                layers.append(flat.view(num_blocks, heads, tokens, cell))
+        even = cell % 2 == misalign % 2 == 0
+        tensors = [layer.view(self.torch.bfloat16) if even else layer for layer in layers]
+        self.finish()
+        return kvferry.cuda.attach(socket, tensors, layout=layout, **options), layers
+
+    def put(self, array):
+        return self.torch.from_numpy(np.array(array)).to(self.device)
+
+    def get(self, tensor):
+        return tensor.cpu().numpy()
+
+    def finish(self):
+        self.torch.cuda.synchronize(self.device)
+
+    def later(self, seconds, write):
+        """Queues `write` behind a kernel that spins. Returns the connector's own fence."""
+        from kvferry.tensors import fence
+
+        with self.torch.cuda.device(self.device):
+            self.torch.cuda._sleep(int(seconds * 2e9))
+            write()
+            return fence(self.device)
+
+    def free_bytes(self):
+        return self.torch.cuda.mem_get_info(self.device)[0]
+
+    def plain_copy(self, size):
+        source, target = self.zeroes(size), self.zeroes(size)
+        return lambda: target.copy_(source)
+
+    def matmuls(self):
+        a, b, out = (
+            self.torch.randn(8192, 8192, device=self.device, dtype=self.torch.bfloat16)
+            for _ in range(3)
+        )
+        return lambda: [self.torch.matmul(a, b, out=out) for _ in range(16)]
+
+    def release(self):
+        self.torch.cuda.empty_cache()
+
+    def zeroes(self, size):
+        return self.torch.zeros(size, dtype=self.torch.uint8, device=self.device)
+
+
+def timed(device, work):
+    device.finish()
+    start = time.perf_counter()
+    work()
+    device.finish()
+    return time.perf_counter() - start

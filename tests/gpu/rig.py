@@ -1,0 +1,214 @@
+"""Engine processes, and their ranks in the shape that the harness expects."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing import Pipe
+from types import SimpleNamespace
+
+import numpy as np
+
+import kvferry
+from harness import ROOT, Cluster, scattered, wait_for
+
+_ids = itertools.count(1)
+
+
+class EngineError(Exception):
+    pass
+
+
+class Engine:
+    """Calling any other attribute calls that method of gpu.engine.Engine, in the process."""
+
+    def __init__(self, env=None):
+        python = ROOT / ".venv-gpu/bin/python"
+        paths = [ROOT / "python", ROOT / "tests", os.environ.get("PYTHONPATH", ROOT / "tests")]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | (env or {})
+        self.connection, theirs = Pipe()
+        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.owes_answer = False
+        with theirs:
+            self.process = subprocess.Popen(
+                [
+                    python if python.exists() else sys.executable,
+                    "-m",
+                    "gpu.engine",
+                    str(theirs.fileno()),
+                ],
+                env=env,
+                pass_fds=[theirs.fileno()],
+                stdout=self.log,
+                stderr=self.log,
+            )
+
+    def __getattr__(self, method):
+        def call(*arguments, **options):
+            self.begin(method, *arguments, **options)
+            return self.end()
+
+        return call
+
+    def begin(self, method, /, *arguments, **options):
+        self.owes_answer = True
+        self.connection.send((method, arguments, options))
+
+    def has_answered(self):
+        return self.connection.poll()
+
+    def end(self, timeout=80):
+        assert self.connection.poll(timeout), f"the engine did not answer in {timeout} s"
+        error, result = self.connection.recv()
+        self.owes_answer = False
+        if error:
+            raise EngineError(error)
+        return result
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def print_log(self):
+        self.log.seek(0)
+        if text := self.log.read():
+            print(f"--- engine {self.process.pid}\n{text[-5000:]}")
+        self.log.truncate(0)
+
+
+class Engines(dict):
+    """Engines by name. torch is slow to start, so they serve one case after another."""
+
+    def __missing__(self, name):
+        return self.setdefault(name, Engine())
+
+    def reset(self):
+        """Replaces any that a case has killed, or left stuck."""
+        for name, engine in list(self.items()):
+            try:
+                assert not engine.owes_answer
+                engine.begin("reset")
+                engine.end(20)
+            except Exception:
+                self.pop(name).kill()
+            engine.print_log()
+
+
+class Layer:
+    def __init__(self, rank, index):
+        self.rank, self.index = rank, index
+
+    @property
+    def shape(self):
+        return self.rank.shape(self.index)
+
+    def __getitem__(self, blocks):
+        return self.rank.read(self.index, blocks)
+
+    def __setitem__(self, blocks, value):
+        self.rank.write(self.index, blocks, value)
+
+
+class Rank:
+    """Calling any other attribute calls that method of gpu.engine.Pool, or else of the client."""
+
+    def __init__(self, engine, sidecar, device, layout, num_blocks, misalign, role):
+        self.engine, self.sidecar, self.layout = engine, sidecar, layout
+        self.num_blocks, self.engine_id = num_blocks, f"engine-{next(_ids)}"
+        options = {"engine_id": self.engine_id, "role": role, "model": "test-model"}
+        self.index = engine.attach(device, sidecar.socket, layout, num_blocks, misalign, **options)
+        self.address = engine.pool(self.index, "address")
+
+    def __getattr__(self, method):
+        path = ("client", method) if method in ("offer", "cancel", "poll_released") else (method,)
+        return lambda *given, **options: self.engine.pool(self.index, *path, *given, **options)
+
+    def layer(self, index):
+        return Layer(self, index)
+
+    def load(self, **options):
+        self.engine.pool(self.index, "load", **options)
+        return SimpleNamespace(result=lambda timeout: self.result(options["request_id"], timeout))
+
+
+class Rig(Cluster):
+    """``gpu`` is the device under test: a GPU, or "host" in a rehearsal."""
+
+    def __init__(self, engines, gpu):
+        super().__init__()
+        self.engines, self.gpu = engines, gpu
+
+    def ends(self, transport, **options):
+        """The producer's sidecar and the consumer's."""
+        if transport == "local":
+            return (self.sidecar(transport="tcp", **options),) * 2
+        return tuple(self.sidecar(transport=transport, **options) for _ in range(2))
+
+    def rank(self, sidecar, role, layout, num_blocks=64, device=None, misalign=0):
+        engine = self.engines[role]
+        return Rank(engine, sidecar, device or self.gpu, layout, num_blocks, misalign, role)
+
+    def ranks_on(self, ends, layout, num_blocks=64, devices=(None, None)):
+        places = zip(ends, ("kv_producer", "kv_consumer"), devices, strict=True)
+        return [self.rank(end, role, layout, num_blocks, device) for end, role, device in places]
+
+    def bulk(self, ends, page_bytes, size=None):
+        """Pools of about ``size`` bytes, scaled down in a rehearsal or on a small GPU.
+
+        By default, enough that a load far outlasts the messages that start and end it.
+        """
+        size = size or (8 << 30 if ends[0] is ends[1] else 1 << 30)
+        if self.gpu == "host":
+            size = 32 << 20
+        size = min(size, self.engines["kv_consumer"].free_bytes(self.gpu) // 5)
+        layout = kvferry.Layout(
+            layers=128, heads=1, block_tokens=16, cell_bytes=page_bytes // 16, format="bfloat16"
+        )
+        return Bulk(*self.ranks_on(ends, layout, max(1, size // (128 * page_bytes))))
+
+    def close(self):
+        try:
+            super().close()
+        finally:
+            self.engines.reset()
+
+
+class Bulk:
+    """Loads of one whole pool into another, with both sides' blocks shuffled."""
+
+    def __init__(self, producer, consumer):
+        self.producer, self.consumer, count = producer, consumer, producer.num_blocks
+        self.source, self.target = (np.array(scattered(count, count, seed)) for seed in (1, 2))
+        self.token_ids = np.arange(count * producer.layout.block_tokens)
+        self.bytes = producer.layout.pool(count).region_bytes()[0]
+        producer.stamp()
+
+    def offer(self, wait=True):
+        """Returns the arguments of its load."""
+        request_id, producer = f"request-{next(_ids)}", self.producer
+        ticket = kvferry.new_ticket(producer.engine_id, [producer.address], len(self.token_ids))
+        producer.offer(request_id, ticket, self.source, self.token_ids)
+
+        def is_leased():
+            return any(
+                one["request_id"] == request_id for one in producer.sidecar.status()["leases"]
+            )
+
+        if wait:
+            wait_for(is_leased, "the lease")
+        return {
+            "request_id": request_id,
+            "ticket": ticket,
+            "block_ids": self.target,
+            "token_ids": self.token_ids,
+        }
+
+    def load(self, wait=True):
+        """One that must succeed. Returns its outcome and its seconds."""
+        outcome, seconds = self.consumer.timed_load(**self.offer(wait))
+        assert outcome.status == "loaded", outcome
+        return outcome, seconds
+
+    def has_arrived(self):
+        return self.consumer.has_stamps(self.target, self.source)

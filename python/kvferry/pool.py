@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -17,6 +18,10 @@ from kvferry.errors import Error
 from kvferry.layout import Group, PoolLayout
 from kvferry.ticket import Integers
 from kvferry.v1 import worker_pb2
+
+# Python builds made against an old glibc, such as conda's, lack memfd_create and these names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 BlockIds = Integers | Sequence[Integers]
 
@@ -38,10 +43,13 @@ class HostRegion:
     @classmethod
     def allocate(cls, size: int) -> HostRegion:
         """A new, zeroed region. The caller owns its ``fd``."""
-        fd = os.memfd_create("kvferry-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        libc = ctypes.CDLL(None, use_errno=True)
+        fd = libc.memfd_create(b"kvferry-pool", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+        if fd < 0:
+            raise Error(f"cannot create a memfd for a pool: {os.strerror(ctypes.get_errno())}")
         try:
             os.ftruncate(fd, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         except (OSError, OverflowError) as error:
             os.close(fd)
             raise Error(f"cannot allocate a pool of {size} bytes: {error}") from None

@@ -206,7 +206,8 @@ impl Producer {
         if first {
             self.leases.insert(id, Lease { rank, prompt, ids: pool.take(prompt.tokens), ready: 0 });
         }
-        let Some(lease) = self.leases.get_mut(&id) else { return };
+        // A thaw can reorder a rank's steps here. Its real stream cannot.
+        let Some(lease) = self.leases.get_mut(&id).filter(|l| l.ready <= ready) else { return };
         pool.compute(&prompt, &lease.ids, lease.ready..ready);
         lease.ready = ready;
         let history = self.histories.entry(key.id).or_default();

@@ -1,0 +1,58 @@
+//! Any attach message gives a rank or a refusal, and leaves nothing behind. No socket is opened.
+#![no_main]
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use kvferry::{
+    handoff::Timing,
+    memory::{Mapping, Memory, Staging},
+    node::{self, AllowList, Mode, Node, Settings},
+    wire::pb,
+};
+use kvferry_fuzz::REGION_BYTES;
+use libfuzzer_sys::arbitrary::Unstructured;
+use prost::Message;
+use tokio::runtime::{Builder, Runtime};
+
+static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
+
+static NODE: LazyLock<Arc<Node>> = LazyLock::new(|| {
+    let second = Duration::from_secs(1);
+    let settings = Settings {
+        advertise: "127.0.0.1:1".parse().unwrap(),
+        mode: Mode::Tcp,
+        lease: Timing { ttl: second, max_age: second },
+        stall: second,
+        staging_bytes: Staging::MIN_BYTES,
+        allow: AllowList(Vec::new()),
+        tls: None,
+        nixl_library: None,
+    };
+    Node::new(settings, RUNTIME.handle().clone()).unwrap()
+});
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    // A plausible message, with the rest of the input merged over it as raw protobuf.
+    let mut input = Unstructured::new(data);
+    let mut request = pb::Attach {
+        engine_id: "engine".into(),
+        role: "kv_producer".into(),
+        model: "model".into(),
+        num_ranks: 1,
+        layout: kvferry_fuzz::layout(&mut input).ok(),
+        ..Default::default()
+    };
+    request.merge(input.take_rest()).ok();
+    let memory = Memory::host([(); 2].map(|()| Mapping::private(REGION_BYTES).unwrap()).into());
+    RUNTIME.block_on(async {
+        if let Ok(attachment) = NODE.attach(request, memory, node::outbox().0).await {
+            assert_eq!(NODE.status().ranks.len(), 1);
+            attachment.detach().await;
+        }
+    });
+    assert!(NODE.status().ranks.is_empty());
+});

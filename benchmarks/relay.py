@@ -149,7 +149,7 @@ def main() -> int:
                     delays[name] += publisher.measure(at, 1000, args.rate)[0]
             sent = LOAD_RATE * args.seconds
             # A little over, so that the rate reached is not below the target.
-            received, reached = relayed.measure(endpoint, sent, LOAD_RATE * 1.01)
+            received, reached = relayed.measure(endpoint, sent, LOAD_RATE * 1.05)
         context.destroy()
 
     for name, values in delays.items():

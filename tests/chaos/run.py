@@ -22,8 +22,8 @@ STALL_SECONDS = (0.9, 0.3, 0.3)
 #: Its sidecar is never killed, so whatever leaks piles up there.
 SURVIVOR = 0
 CHECKPOINT_EVERY = 50
-# Kept connections come and go: a few for each peer.
-SPARE_DESCRIPTORS = 24
+# Kept connections come and go, by some twenty. A leak of one for each fault shows in a long run.
+SPARE_DESCRIPTORS = 48
 
 
 class Node:

@@ -10,9 +10,11 @@
 
 #include "state.h"
 
+// No padding, so that one allocation always has one handle.
 struct Handle {
     pid_t pid;
-    int fd, physical;
+    int fd;
+    int64_t physical;
     uint64_t inode, bytes;
 };
 

@@ -37,6 +37,8 @@ use crate::{
 
 /// Above what a consumer can have in flight: its depth for each of a sidecar's ranks.
 pub(super) const MAX_FETCHES: usize = 4096;
+/// Above any chunk that a consumer asks for. It bounds the plan of one fetch on a data connection.
+const MAX_FETCH_BYTES: u64 = 16 << 20;
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(5);
 /// Longer than consumers keep an idle peer, so that they close first.
 const IDLE_CONNECTION: Duration = Duration::from_secs(900);
@@ -181,6 +183,9 @@ impl Node {
         while let Some(request) = connection.next_request(IDLE_CONNECTION).await {
             let fetch =
                 pb::Fetch::decode(request).map_err(|e| Reason::TransportError.because(e))?;
+            if fetch.bytes > MAX_FETCH_BYTES {
+                return Err(Reason::TransportError.because("the peer asked for too large a chunk"));
+            }
             let grant = self.producer.grant(&fetch.session)?;
             let (lease, stream) = grant.stream(fetch.source, &fetch.share)?;
             let station = &lease.rank.station;

@@ -31,5 +31,6 @@ def staged(cluster, producer, consumer):
     future = handoff.load()
     # Too little at a time for the first Staged to slip through behind Opened.
     wait_for(lambda: consumer.sidecar.status()["slots_in_use"] or proxy.allow(control=4))
-    wait_for(lambda: producer.sidecar.status()["slots_in_use"] > 1, "slots to be filled")
+    # More than a few heartbeats: several chunks are staged, and the word of it is on its way.
+    wait_for(lambda: proxy.held() > 60, "slots to be filled")
     return handoff, future, proxy

@@ -1,8 +1,11 @@
 """A TCP proxy that can hold back what a producer's sidecar sends, to stop a load at will."""
 
 import contextlib
+import fcntl
 import math
 import socket
+import sys
+import termios
 import threading
 
 
@@ -37,6 +40,12 @@ class Proxy:
 
     def open(self):
         self.allow(control=math.inf, data=math.inf)
+
+    def held(self):
+        """The bytes that have reached the proxy and not yet left it."""
+        ends = (end for end in self._sockets if end.fileno() >= 0)
+        counts = (fcntl.ioctl(end, termios.FIONREAD, bytes(4)) for end in ends)
+        return sum(int.from_bytes(count, sys.byteorder) for count in counts)
 
     def cut(self):
         """Closes every connection, as the death of either end would."""
@@ -75,13 +84,13 @@ class Proxy:
 
     def _pump(self, source, target, kind):
         with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
+            # Only peeks, so that what is held back stays where `held` can count it.
+            while data := source.recv(1 << 16, socket.MSG_PEEK):
+                count = self._take(kind, len(data)) if kind else len(data)
                 if self.heard is not None:
-                    self.heard.extend(data)
-                while data:
-                    count = self._take(kind, len(data)) if kind else len(data)
-                    target.sendall(data[:count])
-                    data = data[count:]
+                    self.heard.extend(data[:count])
+                target.sendall(data[:count])
+                source.recv(count, socket.MSG_WAITALL)
         for end in (source, target):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

@@ -69,6 +69,7 @@ def test_an_abandoned_read_keeps_its_slot_from_other_loads_until_it_lands(cluste
     handoff, future, proxy = staged(cluster, producer, consumer)
     producer.sidecar.freeze()
     proxy.open()
+    wait_for(lambda: proxy.held() == 0, "the consumer to hear of the staged chunks")
     # Its reads are posted once the agent has served a later load.
     loads_whole(healthy, consumer)
     consumer.cancel(handoff.request_id)

@@ -18,6 +18,7 @@ from compare.workload import BLOCK_TOKENS, LAYERS, Workload
 from kvferry.admin import open_channel
 
 ROUNDS = 300
+BURST = 30
 IDLE_SECONDS = 10
 
 
@@ -46,6 +47,26 @@ def engine_thread(pair: Ferry, tokens: int) -> tuple[float, float]:
     return offered, submitted
 
 
+def burst(pair: Ferry) -> list[float]:
+    """The times of one-block loads that follow each other with no pause."""
+    tokens, times = list(range(BLOCK_TOKENS)), []
+    address = pair.producer.address
+    tickets = [kvferry.new_ticket("kv_producer", [address], BLOCK_TOKENS) for _ in range(BURST)]
+    for n, ticket in enumerate(tickets):
+        pair.producer.offer(str(n), ticket, [n], tokens)
+    time.sleep(0.01)
+    for n, ticket in enumerate(tickets):
+        started = time.perf_counter()
+        outcome = pair.consumer.load(str(n), ticket, [n], tokens).result()
+        times.append(time.perf_counter() - started)
+        if outcome.status != "loaded":
+            raise RuntimeError(outcome)
+    released = 0
+    while (released := released + len(pair.producer.poll_released())) < BURST:
+        time.sleep(0.0005)
+    return times
+
+
 def cpu_seconds(pid: int) -> float:
     """From the clock that clock_getcpuclockid(3) gives for a process."""
     return time.clock_gettime(~pid << 3 | 2)
@@ -53,6 +74,7 @@ def cpu_seconds(pid: int) -> float:
 
 def main() -> None:
     times: dict[str, list[float]] = defaultdict(list)
+    bursts: dict[str, list[float]] = defaultdict(list)
     with ExitStack() as stack:
         pairs = {name: ferry(stack, name, 4096, 64) for name in ("tcp", "nixl", "local")}
         tiny_cells = ferry(stack, "tcp", BLOCK_TOKENS, 128_000 // BLOCK_TOKENS)
@@ -71,21 +93,25 @@ def main() -> None:
                     ("offer", "load"), engine_thread(tiny_cells, tokens), strict=True
                 ):
                     times[f"the caller's time in {call}, {tokens:,} tokens"].append(spent)
-        for _ in range(ROUNDS):
-            started = time.perf_counter()
-            ping(b"")
-            times["an empty gRPC call, back to back"].append(time.perf_counter() - started)
+        for _ in range(ROUNDS // BURST):
+            for _ in range(BURST):
+                started = time.perf_counter()
+                ping(b"")
+                bursts["an empty gRPC call"].append(time.perf_counter() - started)
+            for name, pair in pairs.items():
+                bursts[f"a load of one block (128 KiB), {name}"] += burst(pair)
 
         sidecar = pairs["nixl"].sidecars[1].pid
         before = cpu_seconds(sidecar)
         time.sleep(IDLE_SECONDS)
         idle = (cpu_seconds(sidecar) - before) / IDLE_SECONDS
 
-    empty = statistics.median(times["an empty gRPC call"])
-    print("| Median | Microseconds | Empty calls |\n|---|---|---|")
-    for name, samples in times.items():
-        median = statistics.median(samples)
-        print(f"| {name} | {median * 1e6:.0f} | {median / empty:.2f} |")
+    for title, table in (("After 2 ms idle", times), ("Back to back", bursts)):
+        empty = statistics.median(table["an empty gRPC call"])
+        print(f"\n| {title} | Median, microseconds | Empty calls |\n|---|---|---|")
+        for name, samples in table.items():
+            median = statistics.median(samples)
+            print(f"| {name} | {median * 1e6:.0f} | {median / empty:.2f} |")
     print(f"\nAn idle sidecar with NIXL and a rank attached uses {idle:.3%} of a core.")
 
 

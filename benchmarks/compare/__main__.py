@@ -87,7 +87,7 @@ def ratio(rounds: Rounds, ours: str, others: list[str]) -> float:
 def main() -> None:
     everyone = [*FERRIES, *PEERS]
     parser = argparse.ArgumentParser(prog="scripts/compare", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=51)
     parser.add_argument("--page-kib", type=int, nargs="+", default=[4, 32, 256])
     parser.add_argument("--load-mib", type=int, default=64)
     parser.add_argument("--only", nargs="+", choices=everyone, default=everyone, metavar="NAME")

@@ -102,9 +102,11 @@ impl Agent {
         &self.slots
     }
 
-    /// Says that a send slot has been taken. While none is, the agent seldom looks for readers.
+    /// Says that a send slot has been taken. While none is, a GPU's agent seldom looks for readers.
     pub fn expect_reads(&self) {
-        self.commands.reader.unpark();
+        if self.device != Device::Host {
+            self.commands.reader.unpark();
+        }
     }
 
     /// UCX's interfaces, such as `rc_mlx5/mlx5_0:1`.

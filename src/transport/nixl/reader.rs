@@ -1,4 +1,4 @@
-//! The thread that owns a NIXL agent: it posts reads, polls them to their end, and answers peers.
+//! The thread that owns a NIXL agent: it posts reads and polls them to their end.
 //!
 //! NIXL cannot cancel, and a dropped request or a forgotten peer loses the only sign of completion.
 //! So a request is kept, with its slot, until it ends, and a peer is forgotten only after its reads.
@@ -30,10 +30,12 @@ use crate::{
     transport::Fabric,
 };
 
+/// NIXL's progress thread wakes on events. This is only its fallback, and 0 would make it spin.
+const PROGRESS_FALLBACK_US: u64 = 100_000;
 /// NIXL has no completion event, so UCX is polled. A lone read is somebody's latency, and is polled
 /// at the first of these. With several in flight, a longer pause lets each call do more.
 const SHORTEST_PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_micros(100)];
-/// The pause grows to this while no read ends. It is also the pause while no send slot is in use.
+/// The pause grows to this while no read ends. A GPU's idle agent is polled at this pace.
 const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 
 /// Peers connect to UCX worker 0, and we read through these. On worker 0, UCX would hand us the
@@ -139,9 +141,12 @@ impl Reader {
     ) -> Result<(Self, Facts), String> {
         let gpu_ordinal = memory.bind_thread()?;
         let config = AgentConfig {
-            // This thread does that one's work. Two threads on one UCX worker spin on its lock, and
-            // NIXL's would call CUDA with no context (ai-dynamo/nixl issue 2102).
-            enable_prog_thread: false,
+            // UCX aborts the process if it answers a read over TCP from a peer that has died
+            // meanwhile, so reads must be answered at once, which takes NIXL's event-driven thread.
+            // That thread would call CUDA with no context (ai-dynamo/nixl issue 2102), so for a GPU
+            // this one polls in its place.
+            enable_prog_thread: gpu_ordinal.is_none(),
+            pthr_delay_us: PROGRESS_FALLBACK_US,
             thread_sync: ThreadSync::None,
             ..AgentConfig::default()
         };
@@ -179,7 +184,7 @@ impl Reader {
         // The default slack of 50 microseconds would be longer than most pauses.
         rustix::thread::set_current_timer_slack(1000.try_into().ok()).ok();
         let mut last_event = Instant::now();
-        let mut notices = NotificationMap::new().ok();
+        let mut notices = self.staging.gpu_ordinal.and_then(|_| NotificationMap::new().ok());
         loop {
             match inbox.try_recv() {
                 Ok(command) => {
@@ -191,16 +196,14 @@ impl Reader {
                 Err(TryRecvError::Empty) => {}
             }
             let mut pause = match self.in_flight.len() {
-                0 => LONGEST_PAUSE,
+                0 => Duration::MAX,
                 reads => (last_event.elapsed() / 8)
                     .clamp(SHORTEST_PAUSES[usize::from(reads > 1)], LONGEST_PAUSE),
             };
             if let Some(notices) = &mut notices {
                 // None is ever sent, but asking for them is what makes UCX answer peers' reads.
                 self.agent.get_notifications(notices, None).ok();
-            }
-            if !send.is_idle() {
-                pause = pause.min(SHORTEST_PAUSES[1]);
+                pause = pause.min(if send.is_idle() { LONGEST_PAUSE } else { SHORTEST_PAUSES[1] });
             }
             // The channel's own timed wait would yield in a loop first.
             thread::park_timeout(pause);

@@ -49,7 +49,7 @@ pub async fn serve(node: Arc<Node>, sockets: &Sockets, peers: TcpListener) {
         |(socket, _), room| {
             let routes = routes.clone();
             tokio::spawn(async move {
-                http2::serve(socket, routes, false).await.ok();
+                http2::serve(socket, routes, false, Default::default()).await.ok();
                 drop(room);
             });
         },

@@ -10,13 +10,14 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Request, Response, Streaming, service::Routes};
+use tonic::{Extensions, Request, Response, Streaming, service::Routes};
 
 use super::{accept_all, health, status};
 use crate::{
     handoff::{Failure, Reason},
     node::{METRICS, Node, Refusal},
     transport::{
+        nixl::Outlets,
         tcp::{Connection, MAGIC},
         tls,
     },
@@ -76,8 +77,11 @@ async fn connection(node: Arc<Node>, routes: Routes, socket: TcpStream) -> io::R
             (false, true) => "it does not use TLS, and this sidecar has --tls-cert",
             _ => {
                 let link = tls::accept(tls.as_deref(), socket, stall).await;
-                let served = http2::serve(link.map_err(io::Error::other)?, routes, true).await;
-                return served.map_err(io::Error::other);
+                // NIXL's connections to a consumer last as long as the consumer's own to us.
+                let mut kept = Extensions::new();
+                kept.insert(Arc::<Outlets>::default());
+                let served = http2::serve(link.map_err(io::Error::other)?, routes, true, kept);
+                return served.await.map_err(io::Error::other);
             }
         };
         return Err(io::Error::other(Reason::PeerNotAllowed.because(why)));
@@ -102,8 +106,10 @@ impl pb::peer_server::Peer for Service {
         &self,
         request: Request<Streaming<pb::ConsumerMessage>>,
     ) -> tonic::Result<Response<Self::SessionStream>> {
+        let outlets = request.extensions().get().cloned().unwrap_or_default();
         let inbound = request.into_inner().scan((), |(), message| ready(message.ok()));
-        Ok(Response::new(ReceiverStream::new(self.0.serve_session(inbound)).map(Ok).boxed()))
+        let said = self.0.serve_session(inbound, outlets);
+        Ok(Response::new(ReceiverStream::new(said).map(Ok).boxed()))
     }
 
     async fn renew(

@@ -8,16 +8,16 @@ use prost::Message;
 use super::{
     Mode, Node,
     peers::Peer,
-    session::{Session, SourceStager},
+    session::{Session, Supply},
     stations::Station,
 };
 use crate::{
     handoff::{Failure, Reason, SidecarId},
     memory::Device,
     transport::{
-        DataThreads, Transport,
+        DataThreads, Fabric, Route, Transport,
         local::Local,
-        nixl::{Nixl, Remote},
+        nixl::{Inboxes, Pulled, Pushed, Remote},
         relay::Relay,
         tcp::{Connection, Connections, Dial, Side, Tcp},
     },
@@ -34,8 +34,27 @@ pub struct Paths {
     choices: tokio::sync::Mutex<HashMap<(Device, Device), Choice>>,
 }
 
-/// `None` is `tcp`.
-type Choice = Option<Arc<Remote>>;
+#[derive(Clone)]
+pub(super) enum Choice {
+    Tcp,
+    Pull(Arc<Remote>),
+    /// With the size of the producer's slots.
+    Push(Arc<Inboxes>, u64),
+}
+
+impl Choice {
+    pub fn route(&self) -> Route {
+        match self {
+            Self::Tcp => Route { transport: "tcp", fabric: Fabric::Tcp },
+            Self::Pull(remote) => Route { transport: "nixl", fabric: remote.fabric() },
+            Self::Push(..) => Route { transport: "nixl", fabric: Fabric::Tcp },
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        matches!(self, Self::Pull(remote) if remote.has_failed())
+    }
+}
 
 impl Paths {
     fn new(sidecar: SidecarId, peer: &Peer, threads: &DataThreads) -> Self {
@@ -85,12 +104,11 @@ impl Node {
         }
         let peer = &session.peer;
         let paths = peer.paths(sidecar, || Paths::new(sidecar, peer, &threads));
-        let session = session.clone();
+        let supply = Box::new(Supply { session: session.clone(), source, share });
+        let on_host = station.device == Device::Host && device == Device::Host;
         let pair = (station.device.clone(), device);
         let mut choices = paths.choices.lock().await;
-        let known =
-            choices.get(&pair).filter(|known| !known.as_ref().is_some_and(|r| r.has_failed()));
-        let choice = match known.cloned() {
+        let choice = match choices.get(&pair).filter(|known| !known.has_failed()).cloned() {
             Some(choice) => choice,
             None => {
                 if choices.remove(&pair).is_none() && choices.len() >= MAX_CHOICES {
@@ -100,24 +118,31 @@ impl Node {
                 choices.entry(pair).or_insert(choice).clone()
             }
         };
-        if let Some(remote) = choice {
-            let stager = Box::new(SourceStager { session, source, share });
-            return Ok(Box::new(Nixl::new(
-                remote,
-                stager,
-                station.staging.receive.clone(),
+        let (producer, device, queueing) = (sidecar, station.device.clone(), Default::default());
+        Ok(match choice {
+            Choice::Pull(remote) => {
+                let (stager, slots) = (supply, station.staging.receive.clone());
+                Box::new(Pulled { remote, stager, producer, device, slots, threads, queueing })
+            }
+            Choice::Push(inboxes, producers_slot_bytes) => Box::new(Pushed {
+                inboxes,
+                pusher: supply,
+                producer,
+                producers_slot_bytes,
+                on_host,
                 threads,
-            )));
-        }
-        let secret = opened.session.clone();
-        let ask = Box::new(move |range| {
-            let fetch =
-                pb::Fetch { session: secret.clone(), ..session.fetch(source, &share, range) };
-            (fetch.encode_to_vec().into(), wire::data_header(&fetch))
-        });
-        let slots = station.bounce.receive.clone();
-        let side = Side { device: station.device.clone(), slots, peer: sidecar };
-        Ok(Box::new(Tcp::new(paths.connections.clone(), ask, side, threads)))
+                queueing,
+            }),
+            Choice::Tcp => {
+                let secret = opened.session.clone();
+                let ask = Box::new(move |range| {
+                    let fetch = pb::Fetch { session: secret.clone(), ..supply.fetch(range) };
+                    (fetch.encode_to_vec().into(), wire::data_header(&fetch))
+                });
+                let side = Side { device, slots: station.bounce.receive.clone(), peer: producer };
+                Box::new(Tcp::new(paths.connections.clone(), ask, side, threads))
+            }
+        })
     }
 
     pub(super) async fn choose(
@@ -141,7 +166,7 @@ impl Node {
                 let request =
                     pb::SlotsRequest { version: wire::PEER_VERSION, device: theirs.to_string() };
                 let slots = wire::slots(peer.call(async |mut c| c.slots(request).await).await?)?;
-                match agent.connect(SidecarId(opened.sidecar), slots).await {
+                match agent.connect(slots).await {
                     Err(failure) => failure.message,
                     Ok(remote) if needs_fast && !remote.fabric().is_fast() => format!(
                         "no RDMA path reaches it, so NIXL's fabric would be {}",
@@ -150,14 +175,19 @@ impl Node {
                     Ok(remote) => {
                         let fabric = remote.fabric().as_str();
                         tracing::info!(peer = %address, transport = "nixl", fabric, "chose a transport");
-                        return Ok(Some(Arc::new(remote)));
+                        return Ok(match remote.fabric() {
+                            Fabric::Tcp => {
+                                Choice::Push(Arc::new(agent.inboxes()), remote.slots().slot_bytes)
+                            }
+                            _ => Choice::Pull(Arc::new(remote)),
+                        });
                     }
                 }
             }
         };
         if tcp {
             tracing::info!(peer = %address, transport = "tcp", fabric = "tcp", "chose a transport: {why_not}");
-            return Ok(None);
+            return Ok(Choice::Tcp);
         }
         let theirs = match (opened.rdma_only, opened.nixl, opened.tcp) {
             (true, ..) => "only rdma",

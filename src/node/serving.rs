@@ -21,12 +21,14 @@ use tracing::Instrument;
 use super::{
     Mode, Node, SHOWN_ID_CHARS,
     producer::{Grant, Verdict},
+    stations::Station,
 };
 use crate::{
-    handoff::{Failure, FetchId, Key, Lent, Reason, SidecarId},
-    memory::Slot,
+    handoff::{Failure, FetchId, Key, Lent, Reason, SidecarId, SlotId},
+    memory::{Slot, SlotPool},
     transport::{
         gather,
+        nixl::Outlets,
         tcp::{Connection, Side},
     },
     wire::{
@@ -45,11 +47,21 @@ const IDLE_CONNECTION: Duration = Duration::from_secs(900);
 
 type Outbound = mpsc::Sender<pb::ProducerMessage>;
 
+/// A push that has been gathered, and not yet written.
+struct Packed {
+    station: Arc<Station>,
+    slot: Arc<Slot>,
+    id: u64,
+    bytes: u64,
+    push: pb::Push,
+}
+
 impl Node {
     /// Starts serving one session, and returns what it says.
     pub fn serve_session(
         self: &Arc<Self>,
         inbound: impl Stream<Item = pb::ConsumerMessage> + Send + 'static,
+        outlets: Arc<Outlets>,
     ) -> mpsc::Receiver<pb::ProducerMessage> {
         let (outbound, said) = mpsc::channel(2 * MAX_FETCHES);
         let node = self.clone();
@@ -64,7 +76,7 @@ impl Node {
             let trace_id = Key::try_from(open.ticket.clone()).ok().map(|key| key.id.trace_id());
             let span = tracing::error_span!("serve", rank, request_id, trace_id);
             if let Err(failure) =
-                node.session(open, inbound, &outbound).instrument(span.clone()).await
+                node.session(open, inbound, &outbound, &outlets).instrument(span.clone()).await
             {
                 tracing::info!(parent: &span, reason = %failure.reason, "a peer's load ends: {:?}", failure.message);
                 say(&outbound, Say::Failure(failure.into())).ok();
@@ -78,6 +90,7 @@ impl Node {
         open: pb::Open,
         mut inbound: impl Stream<Item = Said> + Unpin,
         outbound: &Outbound,
+        outlets: &Outlets,
     ) -> Result<(), Failure> {
         let period = Duration::from_millis(open.heartbeat_ms.into())
             .min(self.settings.lease.ttl / 3)
@@ -89,6 +102,7 @@ impl Node {
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut granted, mut lent, mut gathering) =
             (None, Lent::default(), FuturesUnordered::new());
+        let (mut packing, mut writing) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             let reclaim = lent.deadline();
             tokio::select! {
@@ -98,7 +112,7 @@ impl Node {
                     granted = verdict.grant;
                 }
                 said = inbound.next() => match (said, &granted) {
-                    (None, _) => return Ok(()),
+                    (None, _) => break,
                     (Some(Said::Done(_)), Some(_)) => {
                         session.done = true;
                         tracing::debug!("a peer's load is done");
@@ -108,6 +122,9 @@ impl Node {
                     (Some(Said::Renew(_)), None) => {}
                     (Some(Said::Stage(fetch)), Some(grant)) if gathering.len() < MAX_FETCHES => {
                         gathering.push(self.stage(grant.clone(), fetch));
+                    }
+                    (Some(Said::Push(push)), Some(grant)) if packing.len() < MAX_FETCHES => {
+                        packing.push(self.pack(grant.clone(), push));
                     }
                     (Some(Said::Confirm(id)), _) => {
                         let held = lent.confirm(FetchId(id)).is_some();
@@ -120,6 +137,8 @@ impl Node {
                     say(outbound, Say::Staged(pb::Staged { id, slot: slot.id().0 }))?;
                     lent.lend(FetchId(id), slot, Instant::now() + self.settings.stall);
                 }
+                Some(packed) = packing.next() => writing.push(self.write(packed?, outlets)),
+                Some(id) = writing.next() => say(outbound, Say::Pushed(id?))?,
                 () = async { sleep_until(reclaim.unwrap_or_else(Instant::now).into()).await }, if reclaim.is_some() => {
                     let slots = lent.reclaim(Instant::now()).len();
                     tracing::warn!(slots, "took back slots that a peer did not read in time");
@@ -127,6 +146,12 @@ impl Node {
                 _ = heartbeat.tick() => say(outbound, Say::Heartbeat(pb::Heartbeat {}))?,
             }
         }
+        // The load has given up. Its sidecar must close an inbox unless it hears that all is quiet.
+        drop((session, granted, lent, gathering, packing));
+        while let Some(written) = writing.next().await {
+            written?;
+        }
+        say(outbound, Say::Closed(true))
     }
 
     fn announce(&self, verdict: &Verdict, first: bool, outbound: &Outbound) -> Result<(), Failure> {
@@ -164,15 +189,41 @@ impl Node {
         grant: Arc<Grant>,
         fetch: pb::Fetch,
     ) -> Result<(u64, Arc<Slot>), Failure> {
-        let (lease, stream) = grant.stream(fetch.source, &fetch.share)?;
-        let slots = &lease.rank.station.staging.send;
-        let slot = Arc::new(slots.take(grant.consumer, self.settings.stall).await?);
-        if let Ok(agent) = &lease.rank.station.agent {
+        let (station, slot) = self.gather(&grant, &fetch, |s| &s.staging.send).await?;
+        if let Ok(agent) = &station.agent {
             agent.expect_reads();
         }
-        let (range, target) = (range(&fetch), slot.clone());
-        self.threads.run(async move { gather(&stream, range, target).await }).await?;
         Ok((fetch.id, slot))
+    }
+
+    async fn pack(&self, grant: Arc<Grant>, mut push: pb::Push) -> Result<Packed, Failure> {
+        let fetch = push.fetch.take().unwrap_or_default();
+        let (station, slot) = self.gather(&grant, &fetch, |s| &s.bounce.send).await?;
+        Ok(Packed { station, slot, id: fetch.id, bytes: fetch.bytes, push })
+    }
+
+    async fn gather(
+        &self,
+        grant: &Grant,
+        fetch: &pb::Fetch,
+        slots: fn(&Station) -> &Arc<SlotPool>,
+    ) -> Result<(Arc<Station>, Arc<Slot>), Failure> {
+        let (lease, stream) = grant.stream(fetch.source, &fetch.share)?;
+        let station = lease.rank.station.clone();
+        let slot = Arc::new(slots(&station).take(grant.consumer, self.settings.stall).await?);
+        let (range, target) = (range(fetch), slot.clone());
+        self.threads.run(async move { gather(&stream, range, target).await }).await?;
+        Ok((station, slot))
+    }
+
+    async fn write(&self, packed: Packed, outlets: &Outlets) -> Result<u64, Failure> {
+        let Packed { station, slot, id, bytes, push } = packed;
+        let agent = station.agent.as_ref().ok().filter(|_| self.settings.mode != Mode::Rdma);
+        let agent = agent
+            .ok_or_else(|| Reason::TransportError.because("--transport rules NIXL over TCP out"))?;
+        let to = (wire::slots(push.inbox.unwrap_or_default())?, SlotId(push.slot));
+        outlets.write(agent, &slot, to, bytes, self.settings.stall).await?;
+        Ok(id)
     }
 
     /// Serves a data connection until it closes or breaks. Run it on a data thread.

@@ -1,7 +1,7 @@
 //! The consumer's side of a session: one load's dealings with one producer sidecar.
 //!
 //! Dropping a [`Session`] ends its stream, which tells the producer that the load has given up.
-//! Its task lingers to deliver that, for at most the stall timeout.
+//! Its task lingers to deliver that and to hear how its pushes end, for at most the stall timeout.
 
 use std::{
     collections::HashMap,
@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     handoff::{Failure, FetchId, Reason, SlotId},
-    transport::nixl::Stager,
+    transport::nixl::{Landing, Pusher, Stager},
     wire::pb::{self, consumer_message::Message as Say, producer_message::Message as Said},
 };
 
@@ -44,7 +44,13 @@ struct Heard {
 struct Shared {
     heard: watch::Sender<Heard>,
     /// Fetches that wait for an answer.
-    asked: Mutex<HashMap<u64, oneshot::Sender<Said>>>,
+    asked: Mutex<HashMap<u64, Question>>,
+}
+
+struct Question {
+    reply: oneshot::Sender<Said>,
+    /// Kept here, so that a push's answer still settles it after its load has ended.
+    landing: Option<Landing>,
 }
 
 /// Counts the parts of a load that are doing something other than waiting for prefill. Leases are
@@ -122,17 +128,6 @@ impl Session {
         self.say(Say::Done(true)).ok();
     }
 
-    pub fn fetch(&self, source: u32, share: &Bytes, range: Range<u64>) -> pb::Fetch {
-        pb::Fetch {
-            session: Bytes::new(),
-            id: self.next_fetch.fetch_add(1, Ordering::Relaxed),
-            source,
-            share: share.clone(),
-            offset: range.start,
-            bytes: range.end - range.start,
-        }
-    }
-
     fn say(&self, message: Say) -> Result<(), Failure> {
         self.outbound.try_send(pb::ConsumerMessage { message: Some(message) }).map_err(|_| {
             Reason::PeerLost
@@ -140,9 +135,9 @@ impl Session {
         })
     }
 
-    async fn ask(&self, id: u64, message: Say) -> Result<Said, Failure> {
+    async fn ask(&self, id: u64, message: Say, landing: Option<Landing>) -> Result<Said, Failure> {
         let (reply, answer) = oneshot::channel();
-        self.shared.asked.lock().insert(id, reply);
+        self.shared.asked.lock().insert(id, Question { reply, landing });
         self.say(message)?;
         answer.await.map_err(|_| out_of_turn())
     }
@@ -155,7 +150,9 @@ async fn connect(
 ) -> Result<BoxStream<'static, tonic::Result<pb::ProducerMessage>>, Failure> {
     let to_send = ReceiverStream::new(to_send);
     if peer.address == node.settings.advertise {
-        return Ok(ReceiverStream::new(node.serve_session(to_send)).map(Ok).boxed());
+        return Ok(ReceiverStream::new(node.serve_session(to_send, Arc::default()))
+            .map(Ok)
+            .boxed());
     }
     Ok(peer.call(async |mut client| client.session(to_send).await).await?.boxed())
 }
@@ -180,6 +177,11 @@ impl Shared {
                 Ok(Some(Err(status))) => return lost(status.message()),
                 Ok(Some(Ok(said))) => said.message,
             };
+            match said {
+                Some(Said::Pushed(id)) => self.settle(|asked| asked == id),
+                Some(Said::Closed(_)) => self.settle(|_| true),
+                _ => {}
+            }
             let Some(outbound) = outbound.upgrade() else {
                 if dropped_at.get_or_insert_with(std::time::Instant::now).elapsed()
                     > peer.dialler.stall
@@ -196,19 +198,26 @@ impl Shared {
                 Some(Said::Ready(ready)) => self.heard.send_modify(|heard| heard.ready = ready),
                 Some(
                     said @ (Said::Staged(pb::Staged { id, .. })
-                    | Said::Confirmed(pb::Confirmed { id, .. })),
+                    | Said::Confirmed(pb::Confirmed { id, .. })
+                    | Said::Pushed(id)),
                 ) => {
-                    let Some(asker) = self.asked.lock().remove(&id) else { return out_of_turn() };
-                    asker.send(said).ok();
+                    let Some(asked) = self.asked.lock().remove(&id) else { return out_of_turn() };
+                    asked.reply.send(said).ok();
                 }
                 Some(Said::Heartbeat(_)) if activity.0.load(Ordering::Relaxed) > 0 => {
                     outbound.try_send(pb::ConsumerMessage { message: Some(Say::Renew(true)) }).ok();
                 }
                 Some(Said::Failure(failure)) => return failure.into(),
                 // A later version may say more.
-                Some(Said::Heartbeat(_)) | None => {}
+                Some(Said::Heartbeat(_) | Said::Closed(_)) | None => {}
             }
         }
+    }
+
+    fn settle(&self, has_ended: impl Fn(u64) -> bool) {
+        let mut asked = self.asked.lock();
+        let ended = asked.iter_mut().filter(|(id, _)| has_ended(**id));
+        ended.filter_map(|(_, question)| question.landing.take()).for_each(Landing::settle);
     }
 }
 
@@ -216,18 +225,49 @@ fn out_of_turn() -> Failure {
     Reason::TransportError.because("the producer's sidecar answered out of turn")
 }
 
-/// One source of a session, as the `nixl` transport needs it.
-pub struct SourceStager {
+/// One source of a session, and the share that is wanted of it.
+pub struct Supply {
     pub session: Arc<Session>,
     pub source: u32,
     pub share: Bytes,
 }
 
-impl Stager for SourceStager {
+impl Supply {
+    pub fn fetch(&self, range: Range<u64>) -> pb::Fetch {
+        pb::Fetch {
+            session: Bytes::new(),
+            id: self.session.next_fetch.fetch_add(1, Ordering::Relaxed),
+            source: self.source,
+            share: self.share.clone(),
+            offset: range.start,
+            bytes: range.end - range.start,
+        }
+    }
+}
+
+impl Pusher for Supply {
+    fn push(
+        &self,
+        range: Range<u64>,
+        SlotId(slot): SlotId,
+        landing: Landing,
+    ) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async move {
+            let (fetch, inbox) = (self.fetch(range), Some(landing.inbox().into()));
+            let (id, push) = (fetch.id, pb::Push { fetch: Some(fetch), inbox, slot });
+            match self.session.ask(id, Say::Push(push), Some(landing)).await? {
+                Said::Pushed(_) => Ok(()),
+                _ => Err(out_of_turn()),
+            }
+        })
+    }
+}
+
+impl Stager for Supply {
     fn stage(&self, range: Range<u64>) -> BoxFuture<'_, Result<(FetchId, SlotId), Failure>> {
         Box::pin(async move {
-            let fetch = self.session.fetch(self.source, &self.share, range);
-            match self.session.ask(fetch.id, Say::Stage(fetch)).await? {
+            let fetch = self.fetch(range);
+            match self.session.ask(fetch.id, Say::Stage(fetch), None).await? {
                 Said::Staged(pb::Staged { id, slot }) => Ok((FetchId(id), SlotId(slot))),
                 _ => Err(out_of_turn()),
             }
@@ -236,7 +276,7 @@ impl Stager for SourceStager {
 
     fn confirm(&self, FetchId(id): FetchId) -> BoxFuture<'_, Result<bool, Failure>> {
         Box::pin(async move {
-            match self.session.ask(id, Say::Confirm(id)).await? {
+            match self.session.ask(id, Say::Confirm(id), None).await? {
                 Said::Confirmed(confirmed) => Ok(confirmed.held),
                 _ => Err(out_of_turn()),
             }

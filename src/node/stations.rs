@@ -88,7 +88,7 @@ impl Stations {
             Device::Host => staging.clone(),
             Device::Gpu(uuid) => Arc::new(Staging::pin(uuid, self.staging_bytes)?),
         };
-        let agent = self.start_agent(device, &staging);
+        let agent = self.start_agent(device, &staging, &bounce);
         match (&agent, self.mode) {
             (Ok(_), _) | (_, Mode::Tcp) => {}
             (Err(why), Mode::Auto) => tracing::warn!(%device, "using tcp between sidecars: {why}"),
@@ -99,7 +99,12 @@ impl Stations {
         Ok(station)
     }
 
-    fn start_agent(&self, device: &Device, staging: &Staging) -> Result<Agent, String> {
+    fn start_agent(
+        &self,
+        device: &Device,
+        staging: &Staging,
+        bounce: &Arc<Staging>,
+    ) -> Result<Agent, String> {
         let library = self.library.as_ref().map_err(Clone::clone)?;
         let strict = |why: String| match self.mode {
             Mode::Rdma => format!(
@@ -108,7 +113,7 @@ impl Stations {
             ),
             _ => why,
         };
-        let agent = Agent::start(library, self.sidecar, staging).map_err(strict)?;
+        let agent = Agent::start(library, self.sidecar, staging, bounce).map_err(strict)?;
         let interfaces = agent.interfaces().join(" ");
         let is_rdma = |fabric| matches!(fabric, Fabric::Rdma | Fabric::Nvlink);
         if self.mode == Mode::Rdma && !agent.fabrics().any(is_rdma) {

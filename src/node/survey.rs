@@ -6,7 +6,7 @@ use super::{Mode, Node};
 use crate::{
     handoff::{Address, Failure, Reason},
     memory::Device,
-    transport::{Fabric, Route},
+    transport::Route,
     wire::{self, pb},
 };
 
@@ -56,10 +56,7 @@ impl Node {
         let station = station.map_err(|why| Reason::TransportError.because(why))?;
         let opened = pb::Opened { sidecar, tcp, nixl, rdma_only, ..Default::default() };
         let choice = self.choose(&visit.peer, &opened, &station, &Device::Host).await;
-        let route = choice.map(|choice| match choice {
-            Some(remote) => Route { transport: "nixl", fabric: remote.fabric() },
-            None => Route { transport: "tcp", fabric: Fabric::Tcp },
-        });
+        let route = choice.map(|choice| choice.route());
         Ok(Survey { release: wire::clip(&release, 64).into(), ready, round_trip, route })
     }
 }

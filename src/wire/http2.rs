@@ -9,13 +9,16 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use hyper::{Request, Response, Uri, body::Incoming, client::conn::http2::SendRequest};
+use hyper::{
+    Request, Response, Uri, body::Incoming, client::conn::http2::SendRequest, http::Extensions,
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::{body::Body, service::Routes};
+use tower::ServiceExt;
 
 use crate::handoff::limits;
 
@@ -67,12 +70,18 @@ impl tower::Service<Request<Body>> for Channel {
     }
 }
 
-/// Serves a connection until it closes. A worker gets no `keep_alive`: frozen is not dead.
+/// Serves a connection until it closes, and gives each of its calls the `extensions`. A worker gets
+/// no `keep_alive`: frozen is not dead.
 pub async fn serve(
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     routes: Routes,
     keep_alive: bool,
+    extensions: Extensions,
 ) -> hyper::Result<()> {
+    let routes = routes.map_request(move |mut request: Request<Incoming>| {
+        request.extensions_mut().extend(extensions.clone());
+        request
+    });
     hyper::server::conn::http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .auto_date_header(false)

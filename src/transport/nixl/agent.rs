@@ -1,23 +1,22 @@
 //! One device's NIXL agent, as the async side sees it. All NIXL calls run on the agent's thread.
 
 use std::{
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use tokio::{sync::oneshot, time::timeout_at};
+use tokio::sync::oneshot;
 
 use super::{
-    Library,
-    reader::{Command, Read, Reader},
+    Inboxes, Library,
+    driver::{Command, Direction, Driver, Target, Transfer},
+    pulse::Pulse,
     ucx_log::fabric_of,
 };
 use crate::{
@@ -27,8 +26,8 @@ use crate::{
     transport::Fabric,
 };
 
-/// What a peer needs to read an agent's send slots.
-#[derive(Clone, Debug)]
+/// What a peer needs to reach an agent's slots.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slots {
     pub metadata: Bytes,
     pub base: u64,
@@ -39,65 +38,92 @@ pub struct Slots {
 }
 
 impl Slots {
+    /// The first `count` slots of a staging.
+    pub(super) fn of(
+        staging: &Staging,
+        count: u32,
+        metadata: Vec<u8>,
+        gpu_ordinal: Option<u32>,
+    ) -> Result<Self, String> {
+        let base = staging.memory().locate(&Run::contiguous(0, 0, 1)).map_err(|e| e.message)?;
+        let (metadata, slot_bytes) = (metadata.into(), staging.send.slot_bytes());
+        Ok(Self { metadata, base: base as u64, slot_bytes, count, gpu_ordinal })
+    }
+
     /// Where `bytes` bytes of a slot are. NIXL's own check lets an overflow through.
-    pub(super) fn address(&self, slot: SlotId, bytes: u64) -> Option<u64> {
+    fn address(&self, slot: SlotId, bytes: u64) -> Option<u64> {
         self.base.checked_add(self.slot_bytes.checked_mul(self.count.into())?)?;
         let fits = slot.0 < self.count && bytes <= self.slot_bytes;
         fits.then(|| self.base + u64::from(slot.0) * self.slot_bytes)
     }
 }
 
-/// The way to the agent's thread. Its senders bound it: one read for each receive slot, and two
+/// The way to the agent's thread. Its senders bound it: one transfer for each slot, and two
 /// commands for each remote.
 #[derive(Clone)]
 struct Commands {
     queue: mpsc::Sender<Command>,
-    reader: thread::Thread,
+    driver: thread::Thread,
 }
 
 impl Commands {
     /// If the thread has died, the command's reply channel says so.
     fn send(&self, command: Command) {
         self.queue.send(command).ok();
-        self.reader.unpark();
+        self.driver.unpark();
     }
 }
 
 pub struct Agent {
+    library: Library,
     device: Device,
+    bounce: Arc<Staging>,
     slots: Slots,
     interfaces: Vec<String>,
     commands: Commands,
 }
 
 impl Agent {
-    /// Starts an agent and registers the staging with it, for good. Blocks meanwhile.
-    pub fn start(library: &Library, sidecar: SidecarId, staging: &Staging) -> Result<Self, String> {
-        let memory = staging.memory().clone();
+    /// Starts an agent and registers both stagings with it, for good. Blocks meanwhile.
+    pub fn start(
+        library: &Library,
+        sidecar: SidecarId,
+        staging: &Staging,
+        bounce: &Arc<Staging>,
+    ) -> Result<Self, String> {
+        let (memory, on_host) = (staging.memory().clone(), bounce.memory().clone());
         let device = memory.device().clone();
-        let (slot_bytes, count) = (staging.send.slot_bytes(), staging.send.slots());
-        let base = memory.locate(&Run::contiguous(0, 0, 1)).map_err(|e| e.message)? as u64;
         // NIXL refuses a restarted peer under its old name.
         let name = format!("kvferry-{:016x}-{device}", sidecar.0);
-        let (queue, inbox) = mpsc::channel();
+        let (queue, commands) = mpsc::channel();
         let (report, started) = mpsc::sync_channel(1);
-        let (library, send) = (library.clone(), staging.send.clone());
-        let run = move || match Reader::new(&library, &name, memory) {
-            Ok((reader, facts)) => {
+        let (its_library, send) = (library.clone(), staging.send.clone());
+        let run = move || match Driver::new(&its_library, &name, &memory, &on_host) {
+            Ok((driver, facts)) => {
                 report.send(Ok(facts)).ok();
-                reader.run(&inbox, &send);
+                driver.run(&commands, &send);
             }
             Err(error) => drop(report.send(Err(error))),
         };
-        let reader =
+        let driver =
             thread::Builder::new().name("nixl".into()).spawn(run).map_err(|e| e.to_string())?;
-        let commands = Commands { queue, reader: reader.thread().clone() };
+        let commands = Commands { queue, driver: driver.thread().clone() };
         let facts = started.recv().map_err(|_| "the NIXL thread died while starting")??;
-        let (metadata, gpu_ordinal) = (facts.metadata.into(), facts.gpu_ordinal);
-        let slots = Slots { metadata, base, slot_bytes, count, gpu_ordinal };
-        Ok(Self { device, slots, interfaces: facts.interfaces, commands })
+        let slots = Slots::of(staging, staging.send.slots(), facts.metadata, facts.gpu_ordinal)?;
+        let (library, bounce) = (library.clone(), bounce.clone());
+        Ok(Self { library, device, bounce, slots, interfaces: facts.interfaces, commands })
     }
 
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// For one producer to write to. Nothing is opened until it is asked to.
+    pub fn inboxes(&self) -> Inboxes {
+        Inboxes::new(self.library.clone(), self.bounce.clone())
+    }
+
+    /// The send slots.
     pub fn slots(&self) -> &Slots {
         &self.slots
     }
@@ -105,7 +131,7 @@ impl Agent {
     /// Says that a send slot has been taken. While none is, a GPU's agent seldom looks for readers.
     pub fn expect_reads(&self) {
         if self.device != Device::Host {
-            self.commands.reader.unpark();
+            self.commands.driver.unpark();
         }
     }
 
@@ -127,19 +153,25 @@ impl Agent {
         }
     }
 
-    /// Loads a peer agent's metadata, and learns which fabric reaches it.
-    pub async fn connect(&self, sidecar: SidecarId, slots: Slots) -> Result<Remote, Failure> {
+    /// Loads a peer agent's metadata, and learns which fabric would carry reads of its slots.
+    pub async fn connect(&self, slots: Slots) -> Result<Remote, Failure> {
+        self.reach(Target { slots, direction: Direction::Read }).await
+    }
+
+    pub(super) async fn connect_to_inbox(&self, slots: Slots) -> Result<Remote, Failure> {
+        self.reach(Target { slots, direction: Direction::Write }).await
+    }
+
+    async fn reach(&self, target: Target) -> Result<Remote, Failure> {
         let (reply, fabric) = oneshot::channel();
-        let slots = Arc::new(slots);
-        self.commands.send(Command::Connect(slots.clone(), reply));
+        let target = Arc::new(target);
+        self.commands.send(Command::Connect(target.clone(), reply));
         // Made before the wait, so that giving up also makes the agent forget the peer.
         let mut remote = Remote {
-            sidecar,
-            slots,
-            device: self.device.clone(),
+            target,
             fabric: Fabric::Unknown,
             commands: self.commands.clone(),
-            last_progress: Mutex::new(Instant::now()),
+            pulse: Pulse::new(),
             failed: AtomicBool::new(false),
         };
         remote.fabric = fabric.await.unwrap_or_else(|_| Err(thread_died()))?;
@@ -147,33 +179,22 @@ impl Agent {
     }
 }
 
-/// A peer's send slots. The agent forgets the peer once this is dropped and its reads have ended.
+/// A peer's slots. The agent forgets the peer once this is dropped and its transfers have ended.
 pub struct Remote {
-    sidecar: SidecarId,
-    slots: Arc<Slots>,
-    device: Device,
+    target: Arc<Target>,
     fabric: Fabric,
     commands: Commands,
-    last_progress: Mutex<Instant>,
+    pulse: Pulse,
     failed: AtomicBool,
 }
 
 impl Remote {
-    pub fn sidecar(&self) -> SidecarId {
-        self.sidecar
-    }
-
-    /// The device at our end.
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
     pub fn fabric(&self) -> Fabric {
         self.fabric
     }
 
-    pub fn slot_bytes(&self) -> u64 {
-        self.slots.slot_bytes
+    pub fn slots(&self) -> &Slots {
+        &self.target.slots
     }
 
     /// Whether its endpoint has broken. Connect again for a new one.
@@ -181,50 +202,32 @@ impl Remote {
         self.failed.load(Ordering::Relaxed)
     }
 
-    /// Reads a peer's slot into ours. If this fails or is dropped, the read may yet land, and keeps
-    /// our slot quarantined until it cannot.
-    pub(super) async fn read(
+    /// Copies between a peer's slot and ours. If this fails or is dropped, the transfer may go on,
+    /// and `guard` is kept until it cannot.
+    pub(super) async fn transfer(
         &self,
-        from: SlotId,
-        to: &Slot,
+        theirs: SlotId,
+        ours: &Slot,
         bytes: u64,
+        guard: Box<dyn Send>,
         stall: Duration,
     ) -> Result<(), Failure> {
-        let source = (self.slots.address(from, bytes))
+        let theirs = (self.slots().address(theirs, bytes))
             .ok_or_else(|| Reason::TransportError.because("the peer named a slot that it lacks"))?;
-        let target = to.memory().locate(&to.run(bytes)?)?;
+        let ours = ours.memory().locate(&ours.run(bytes)?)?;
         let (reply, ended) = oneshot::channel();
-        let (peer, fabric, slot) = (self.slots.clone(), self.fabric, to.begin_read());
-        self.commands.send(Command::Read(Read {
-            peer,
-            fabric,
-            source,
-            target,
-            bytes,
-            slot,
-            reply,
-        }));
-        let (mut ended, mut since) = (pin!(ended), Instant::now());
-        loop {
-            if let Ok(result) = timeout_at((since + stall).into(), &mut ended).await {
-                let result = result.unwrap_or_else(|_| Err(thread_died()));
-                self.failed.fetch_or(result.is_err(), Ordering::Relaxed);
-                *self.last_progress.lock() = Instant::now();
-                return result;
-            }
-            // A read that queues behind others on a slow link is not stalled while they end.
-            let latest = *self.last_progress.lock();
-            if latest <= since {
-                return Err(Reason::Stalled.because(format!("no NIXL read ended for {stall:?}")));
-            }
-            since = latest;
-        }
+        let (peer, fabric) = (self.target.clone(), self.fabric);
+        let transfer = Transfer { peer, fabric, theirs, ours, bytes, guard, reply };
+        self.commands.send(Command::Transfer(transfer));
+        let result = self.pulse.wait(stall, ended).await?.unwrap_or_else(|_| Err(thread_died()));
+        self.failed.fetch_or(result.is_err(), Ordering::Relaxed);
+        result
     }
 }
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        self.commands.send(Command::Forget(self.slots.clone()));
+        self.commands.send(Command::Forget(self.target.clone()));
     }
 }
 

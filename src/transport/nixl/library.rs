@@ -110,17 +110,14 @@ fn has_rdma_device() -> bool {
 /// Tunes UCX through its variables, except those that the user has set. Does nothing, and says so,
 /// if the process already has a second thread.
 pub fn prepare_environment(listen: IpAddr, rdma_only: bool) {
-    // The default of 8 KiB makes a system call for every 8 KiB. UCX cannot receive a segment larger
-    // than its own, so a user's value for one direction is taken for both.
-    let [sent, received] = ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"];
-    let segment = env::var(sent).or_else(|_| env::var(received)).unwrap_or_else(|_| "512k".into());
     let mut settings = vec![
-        (sent, segment.as_str()),
-        (received, segment.as_str()),
-        // Each buffer is a segment, and UCX would otherwise allocate them by the hundred.
+        // UCX's emulated reads and writes are slow, and abort the process that answers one if its
+        // sender has died meanwhile.
+        ("UCX_PROTOS", "^get/am/bcopy,put/am/bcopy"),
+        // UCX would otherwise allocate these by the hundred, for each worker.
         ("UCX_TCP_TX_BUFS_GROW", "4"),
         ("UCX_TCP_RX_BUFS_GROW", "4"),
-        // A blocking connect to a dead peer would hold up every other peer's reads.
+        // A blocking connect to a dead peer would hold up every other peer's transfers.
         ("UCX_TCP_CONN_NB", "y"),
         ("UCX_LOG_FILE", "stderr"),
         // These tables bypass the log handler, and would appear whenever we ask UCX for its fabric.
@@ -144,7 +141,7 @@ pub fn prepare_environment(listen: IpAddr, rdma_only: bool) {
             // The cache takes for host memory whatever UCX's hooks did not see allocated, and the
             // hooks load only where the CUDA runtime is installed too. Ask the driver instead.
             ("UCX_MEMTYPE_CACHE", "n"),
-            // We only read, and without NVLink UCX would rather emulate a read over the network.
+            // Without NVLink, UCX would otherwise not read from another GPU of this machine.
             ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
         ]);
     }

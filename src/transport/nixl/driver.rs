@@ -1,0 +1,310 @@
+//! The thread that owns a device's NIXL agent: it posts transfers and polls them to their end.
+//!
+//! NIXL cannot cancel, and a dropped request or a forgotten peer loses the only sign of completion.
+//! So a request is kept until it ends, and a peer is forgotten only after its transfers.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    ops::RangeInclusive,
+    sync::{
+        Arc,
+        mpsc::{Receiver, TryRecvError},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use nixl_sys::{
+    NixlError, NotificationMap, OptArgs, XferDescList, XferOp, XferRequest, XferStatus,
+};
+use tokio::sync::oneshot;
+
+use super::{
+    Library, Slots,
+    backend::{Backend, mem_type},
+    ucx_log,
+};
+use crate::{
+    handoff::{Failure, Reason},
+    memory::{Memory, SlotPool},
+    transport::Fabric,
+};
+
+/// NIXL has no completion event, so UCX is polled. A lone transfer is somebody's latency, and is
+/// polled at the first of these. With several in flight, a longer pause lets each call do more.
+const SHORTEST_PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_micros(100)];
+/// The pause grows to this while no transfer ends. A GPU's idle agent is polled at this pace.
+const LONGEST_PAUSE: Duration = Duration::from_millis(40);
+
+/// Peers connect to UCX worker 0, and we post through these. On worker 0, UCX would hand us the
+/// endpoint of a peer that connected first: it logs no lanes for that, so the fabric would be
+/// unknown, and the peer could close it under our transfers. Each worker has a connection of its
+/// own to a peer, so over TCP one's wait for its window or its pacing does not hold up the next.
+const POSTING_WORKERS: RangeInclusive<u8> = 1..=4;
+
+type Reply<T> = oneshot::Sender<Result<T, Failure>>;
+
+pub(super) enum Command {
+    Connect(Arc<Target>, Reply<Fabric>),
+    Transfer(Transfer),
+    /// Undoes one `Connect`.
+    Forget(Arc<Target>),
+    Ping(oneshot::Sender<()>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    /// From a peer's send slots into the device's staging.
+    Read,
+    /// From host slots into a peer's inbox.
+    Write,
+}
+
+/// A peer's slots, and what we do with them.
+pub(super) struct Target {
+    pub slots: Slots,
+    pub direction: Direction,
+}
+
+pub(super) struct Transfer {
+    pub peer: Arc<Target>,
+    /// What the load was promised.
+    pub fabric: Fabric,
+    pub theirs: u64,
+    pub ours: usize,
+    pub bytes: u64,
+    /// Dropped once the transfer has ended.
+    pub guard: Box<dyn Send>,
+    pub reply: Reply<()>,
+}
+
+pub(super) struct Facts {
+    pub metadata: Vec<u8>,
+    pub interfaces: Vec<String>,
+    pub gpu_ordinal: Option<u32>,
+}
+
+#[derive(Default)]
+struct Peer {
+    /// Its agent's name and its fabric, while its metadata is loaded.
+    loaded: Option<(String, Fabric)>,
+    users: usize,
+    transfers: usize,
+    broken: bool,
+}
+
+struct Posted {
+    request: XferRequest,
+    transfer: Transfer,
+    worker: u8,
+}
+
+pub(super) struct Driver {
+    backend: Backend,
+    gpu_ordinal: Option<u32>,
+    /// By metadata, which is unique to one run of one agent.
+    peers: HashMap<Bytes, Peer>,
+    in_flight: Vec<Posted>,
+}
+
+impl Driver {
+    /// `bounce` is in host memory, and for the host is the same as `staging`.
+    pub fn new(
+        library: &Library,
+        name: &str,
+        staging: &Arc<Memory>,
+        bounce: &Arc<Memory>,
+    ) -> Result<(Self, Facts), String> {
+        let gpu_ordinal = staging.bind_thread()?;
+        // NIXL's progress thread would call CUDA with no context (ai-dynamo/nixl issue 2102), so
+        // for a GPU this one polls in its place.
+        let progress_thread = gpu_ordinal.is_none();
+        let workers = (POSTING_WORKERS.end() + 1).to_string();
+        let mut backend =
+            Backend::new(library, name, progress_thread, &[("num_workers", &workers)])?;
+        backend.register(staging, gpu_ordinal)?;
+        // Taken here, so that peers get no key to the bounce slots.
+        let metadata = backend.metadata()?;
+        if !Arc::ptr_eq(staging, bounce) {
+            backend.register(bounce, None)?;
+        }
+        let facts = Facts { metadata, interfaces: backend.interfaces.clone(), gpu_ordinal };
+        let (peers, in_flight) = Default::default();
+        Ok((Self { backend, gpu_ordinal, peers, in_flight }, facts))
+    }
+
+    pub fn run(mut self, commands: &Receiver<Command>, send: &SlotPool) {
+        // The default slack of 50 microseconds would be longer than most pauses.
+        rustix::thread::set_current_timer_slack(1000.try_into().ok()).ok();
+        let mut last_event = Instant::now();
+        let mut notices = self.gpu_ordinal.and_then(|_| NotificationMap::new().ok());
+        loop {
+            match commands.try_recv() {
+                Ok(command) => {
+                    self.handle(command);
+                    last_event = Instant::now();
+                    continue;
+                }
+                Err(TryRecvError::Disconnected) => break,
+                Err(TryRecvError::Empty) => {}
+            }
+            let mut pause = match self.in_flight.len() {
+                0 => Duration::MAX,
+                posted => (last_event.elapsed() / 8)
+                    .clamp(SHORTEST_PAUSES[usize::from(posted > 1)], LONGEST_PAUSE),
+            };
+            if let Some(notices) = &mut notices {
+                // None is ever sent, but asking for them is what makes UCX answer peers.
+                self.backend.agent.get_notifications(notices, None).ok();
+                pause = pause.min(if send.is_idle() { LONGEST_PAUSE } else { SHORTEST_PAUSES[1] });
+            }
+            // The channel's own timed wait would yield in a loop first.
+            thread::park_timeout(pause);
+            if self.poll() {
+                last_event = Instant::now();
+            }
+        }
+        // Unmapping registered memory under a peer's read would crash the process.
+        std::mem::forget(self);
+    }
+
+    fn handle(&mut self, command: Command) {
+        match command {
+            Command::Connect(peer, reply) => {
+                self.peers.entry(peer.slots.metadata.clone()).or_default().users += 1;
+                reply.send(self.load(&peer).map(|(_, fabric)| fabric)).ok();
+            }
+            Command::Ping(reply) => drop(reply.send(())),
+            Command::Forget(peer) => self.update(&peer, |peer| peer.users -= 1),
+            // Its load has ended while it queued, and nothing has been posted.
+            Command::Transfer(transfer) if transfer.reply.is_closed() => {}
+            Command::Transfer(transfer) => self.post(transfer),
+        }
+    }
+
+    fn post(&mut self, transfer: Transfer) {
+        let to_peer = |one: &&Posted| Arc::ptr_eq(&one.transfer.peer, &transfer.peer);
+        let to_peer = self.in_flight.iter().filter(to_peer);
+        let load = |worker: &u8| to_peer.clone().filter(|one| one.worker == *worker).count();
+        let worker = POSTING_WORKERS.min_by_key(load).unwrap_or(*POSTING_WORKERS.start());
+        let posted = match self.request(&transfer, worker) {
+            Ok(request) => Posted { request, transfer, worker },
+            Err(failure) => return drop(transfer.reply.send(Err(failure))),
+        };
+        self.update(&posted.transfer.peer, |peer| peer.transfers += 1);
+        match self.backend.agent.post_xfer_req(&posted.request, None) {
+            Ok(true) => self.in_flight.push(posted),
+            ended => self.finish(posted, ended.map(drop)),
+        }
+    }
+
+    /// The GPU that our end of a target's transfers is on.
+    fn our_gpu(&self, target: &Target) -> Option<u32> {
+        self.gpu_ordinal.filter(|_| target.direction == Direction::Read)
+    }
+
+    fn load(&mut self, target: &Target) -> Result<(String, Fabric), Failure> {
+        let Slots { metadata, gpu_ordinal, .. } = &target.slots;
+        let gpu_ends = [self.our_gpu(target), *gpu_ordinal].iter().flatten().count();
+        let peer = (self.peers.get_mut(metadata).filter(|peer| !peer.broken))
+            .ok_or_else(|| failed("reach the peer", "its endpoint is still closing"))?;
+        if let Some(loaded) = &peer.loaded {
+            return Ok(loaded.clone());
+        }
+        let (name, log) = ucx_log::capture(|| self.backend.agent.load_remote_md(metadata));
+        let name = name.map_err(|error| {
+            failed(
+                "reach the peer",
+                format!("{error}; check UCX_TLS and UCX_NET_DEVICES at both ends"),
+            )
+        })?;
+        Ok(peer.loaded.insert((name, log.fabric(gpu_ends))).clone())
+    }
+
+    fn request(&mut self, transfer: &Transfer, worker: u8) -> Result<XferRequest, Failure> {
+        let Transfer { peer, .. } = transfer;
+        let (name, fabric) = self.load(peer)?;
+        if fabric != transfer.fabric {
+            return Err(failed("keep its fabric", format!("it is now {}", fabric.as_str())));
+        }
+        let one = |address: usize, gpu_ordinal: Option<u32>| {
+            let mut list = XferDescList::new(mem_type(gpu_ordinal))?;
+            list.add_desc(address, transfer.bytes as usize, gpu_ordinal.unwrap_or(0).into());
+            Ok(list)
+        };
+        let create = || -> Result<XferRequest, NixlError> {
+            let ours: Result<_, NixlError> = one(transfer.ours, self.our_gpu(peer));
+            let theirs = one(transfer.theirs as usize, peer.slots.gpu_ordinal);
+            let mut options = OptArgs::new()?;
+            options.set_custom_param(format!("worker_id={worker}").as_bytes())?;
+            let operation = match peer.direction {
+                Direction::Read => XferOp::Read,
+                Direction::Write => XferOp::Write,
+            };
+            self.backend.agent.create_xfer_req(operation, &ours?, &theirs?, &name, Some(&options))
+        };
+        create().map_err(|error| {
+            self.update(peer, |peer| peer.broken = true);
+            failed("prepare a transfer", error)
+        })
+    }
+
+    /// Returns whether any transfer has ended.
+    fn poll(&mut self) -> bool {
+        let (before, mut at) = (self.in_flight.len(), 0);
+        // Each question costs system calls, and the transfers on one connection end in order.
+        let mut waiting_for = Vec::new();
+        while let Some(Posted { request, transfer, worker }) = self.in_flight.get(at) {
+            let connection = (Arc::as_ptr(&transfer.peer), *worker);
+            if waiting_for.contains(&connection) {
+                at += 1;
+                continue;
+            }
+            match self.backend.agent.get_xfer_status(request) {
+                Ok(XferStatus::InProgress) => waiting_for.push(connection),
+                ended => {
+                    let posted = self.in_flight.remove(at);
+                    self.finish(posted, ended.map(drop));
+                }
+            }
+        }
+        self.in_flight.len() < before
+    }
+
+    fn finish(&mut self, Posted { request, transfer, .. }: Posted, result: Result<(), NixlError>) {
+        drop(request);
+        let Transfer { peer, guard, reply, .. } = transfer;
+        self.update(&peer, |peer| {
+            peer.transfers -= 1;
+            peer.broken |= result.is_err();
+        });
+        drop(guard);
+        let what = match peer.direction {
+            Direction::Read => "read from the producer",
+            Direction::Write => "write to the consumer",
+        };
+        reply.send(result.map_err(|error| failed(what, error))).ok();
+    }
+
+    /// Changes a peer's state, then unloads it if it is broken or unused and has nothing in flight.
+    fn update(&mut self, target: &Target, change: impl FnOnce(&mut Peer)) {
+        let Some(peer) = self.peers.get_mut(&target.slots.metadata) else { return };
+        change(peer);
+        if peer.transfers > 0 || (peer.users > 0 && !peer.broken) {
+            return;
+        }
+        peer.broken = false;
+        if let Some((name, _)) = peer.loaded.take() {
+            self.backend.agent.invalidate_remote_md(&name).ok();
+        }
+        if peer.users == 0 {
+            self.peers.remove(&target.slots.metadata);
+        }
+    }
+}
+
+fn failed(what: &str, why: impl fmt::Display) -> Failure {
+    Reason::TransportError.because(format!("NIXL cannot {what}: {why}"))
+}

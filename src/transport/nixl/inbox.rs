@@ -1,0 +1,135 @@
+//! Where one producer writes over TCP: a NIXL agent for that producer alone.
+//!
+//! Over TCP it is our own agent that copies a write into the slot. So when a producer never says
+//! that a write has ended, closing its agent is the fence, and the slot comes back after that.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    thread,
+};
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::{Library, Slots, backend::Backend, pulse::Pulse};
+use crate::{
+    handoff::{Failure, Reason},
+    memory::{Reading, Slot, Staging},
+};
+
+/// Each has two threads, and some buffers of UCX's.
+const MAX_INBOXES: usize = 512;
+static ROOM: Semaphore = Semaphore::const_new(MAX_INBOXES);
+
+/// It closes once it has been dropped by all that expect a write.
+struct Inbox {
+    slots: Slots,
+    /// Slots of writes whose end is unknown. The ledger bounds them.
+    doubtful: mpsc::Sender<Reading>,
+    retired: AtomicBool,
+}
+
+impl Inbox {
+    async fn open(library: Library, staging: &Staging) -> Result<Self, Failure> {
+        let room = ROOM.try_acquire().map_err(|_| {
+            Reason::Overloaded.because(format!(
+                "this sidecar is at its limit of {MAX_INBOXES} producers over NIXL's TCP; use \
+                 --transport auto"
+            ))
+        })?;
+        let failed = |why: String| Reason::TransportError.because(why);
+        let ((report, opened), (doubtful, quarantine)) = (oneshot::channel(), mpsc::channel());
+        let memory = staging.memory().clone();
+        let run = move || {
+            let name = format!("kvferry-inbox-{:016x}", rand::random::<u64>());
+            let open = || {
+                let mut backend =
+                    Backend::new(&library, &name, true, &[("engine_config", "TLS=tcp")])?;
+                backend.register(&memory, None)?;
+                Ok((backend.metadata()?, backend))
+            };
+            match open() {
+                Ok((metadata, backend)) => {
+                    report.send(Ok(metadata)).ok();
+                    let slots: Vec<Reading> = quarantine.iter().collect();
+                    drop(backend);
+                    drop(slots);
+                }
+                Err(why) => drop(report.send(Err(why))),
+            }
+            drop(room);
+        };
+        (thread::Builder::new().name("nixl-inbox".into()).spawn(run))
+            .map_err(|error| failed(format!("cannot start a thread for NIXL: {error}")))?;
+        let metadata = opened.await.unwrap_or_else(|_| Err("NIXL's thread died".into()));
+        let count = staging.send.slots() + staging.receive.slots();
+        let slots = Slots::of(staging, count, metadata.map_err(failed)?, None).map_err(failed)?;
+        Ok(Self { slots, doubtful, retired: AtomicBool::new(false) })
+    }
+}
+
+/// One producer's inbox, and those that replace it.
+pub struct Inboxes {
+    library: Library,
+    /// In host memory.
+    pub(super) staging: Arc<Staging>,
+    current: Arc<Current>,
+    opening: tokio::sync::Mutex<()>,
+    pub(super) pulse: Pulse,
+}
+
+type Current = parking_lot::Mutex<Option<Arc<Inbox>>>;
+
+impl Inboxes {
+    pub(super) fn new(library: Library, staging: Arc<Staging>) -> Self {
+        let (current, opening) = Default::default();
+        Self { library, staging, current, opening, pulse: Pulse::new() }
+    }
+
+    /// Lends one of the staging's slots to the producer.
+    pub(super) async fn lend(&self, slot: &Slot) -> Result<Landing, Failure> {
+        let _alone = self.opening.lock().await;
+        let current = self.current.lock().clone();
+        let inbox = match current {
+            Some(inbox) => inbox,
+            None => {
+                let inbox = Inbox::open(self.library.clone(), &self.staging).await?;
+                self.current.lock().insert(Arc::new(inbox)).clone()
+            }
+        };
+        Ok(Landing { inbox, current: self.current.clone(), slot: Some(slot.begin_read()) })
+    }
+}
+
+/// A write that a producer has been asked for. Unless it is settled, dropping it retires its inbox
+/// and quarantines its slot until that has closed.
+pub struct Landing {
+    inbox: Arc<Inbox>,
+    current: Arc<Current>,
+    slot: Option<Reading>,
+}
+
+impl Landing {
+    pub fn inbox(&self) -> &Slots {
+        &self.inbox.slots
+    }
+
+    /// The producer has said that the write has ended, or will never start.
+    pub fn settle(mut self) {
+        self.slot = None;
+    }
+}
+
+impl Drop for Landing {
+    fn drop(&mut self) {
+        let Some(slot) = self.slot.take() else { return };
+        // This fails only if the inbox's thread has died, and its agent with it.
+        self.inbox.doubtful.send(slot).ok();
+        if !self.inbox.retired.swap(true, Ordering::Relaxed) {
+            self.current.lock().take();
+        }
+    }
+}

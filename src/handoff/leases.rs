@@ -156,7 +156,8 @@ pub struct Leases {
 }
 
 impl Leases {
-    pub fn new(timing: Timing) -> Self {
+    /// `remembered` is the size of the table of spent tickets.
+    pub fn new(timing: Timing, remembered: usize) -> Self {
         Self {
             timing,
             engines: BTreeMap::new(),
@@ -164,7 +165,7 @@ impl Leases {
             sessions: BTreeMap::new(),
             waiting: BTreeSet::new(),
             timers: BTreeSet::new(),
-            spent: Spent::default(),
+            spent: Spent::new(remembered),
             effects: VecDeque::new(),
         }
     }

@@ -34,6 +34,6 @@ pub mod limits {
     pub const SESSIONS: usize = 16_384;
     pub const SESSIONS_PER_PEER: usize = 4096;
     pub const PEERS: usize = 4096;
-    /// Tickets remembered as spent or released.
+    /// Room for tickets remembered as spent or released. The latest quarter of that all fit.
     pub const SPENT_TICKETS: usize = 131_072;
 }

@@ -1,64 +1,122 @@
 //! What is remembered of tickets that have no lease.
 //!
-//! The oldest are forgotten first. Forgetting costs only time: a load of a forgotten ticket waits
-//! for an offer that never comes, and an offer whose release was forgotten expires.
-
-use std::collections::{BTreeMap, VecDeque};
+//! The table has its full size from the start, and the oldest tickets are forgotten first.
+//! Forgetting costs only time: a load of a forgotten ticket waits for an offer that never comes, and
+//! an offer whose release was forgotten expires.
 
 use super::{Cause, Release, TicketId, limits};
 
+/// A ticket is forgotten once this many newer ones have fallen into its bucket.
+const BUCKET: usize = 16;
+
+#[derive(Clone)]
 pub(super) enum Memory {
     Ended(Cause),
     /// Releases that came before the offer. Each counts only if it fits what is then offered.
-    Early(Vec<Release>),
+    Early(Box<[Release]>),
 }
 
-#[derive(Default)]
 pub(super) struct Spent {
-    tickets: BTreeMap<TicketId, Memory>,
-    order: VecDeque<TicketId>,
+    /// In each bucket the newest comes first. Ids are hashes, so they spread evenly.
+    buckets: Vec<[Option<(TicketId, Memory)>; BUCKET]>,
     early: usize,
 }
 
 impl Spent {
+    pub fn new(tickets: usize) -> Self {
+        Self { buckets: vec![Default::default(); tickets.div_ceil(BUCKET).max(1)], early: 0 }
+    }
+
     pub fn get(&self, id: TicketId) -> Option<&Memory> {
-        self.tickets.get(&id)
+        let mut known = self.buckets[self.bucket(id)].iter().flatten();
+        known.find(|(known, _)| *known == id).map(|(_, memory)| memory)
     }
 
     pub fn end(&mut self, id: TicketId, cause: Cause) {
-        self.take_early(id);
-        *self.entry(id) = Memory::Ended(cause);
+        self.take(id);
+        self.insert(id, Memory::Ended(cause));
     }
 
     pub fn remember(&mut self, id: TicketId, release: Release) {
-        let room = self.early < limits::SPENT_TICKETS;
-        if let Memory::Early(releases) = self.entry(id)
-            && room
-            && releases.len() < limits::RANKS
-            && !releases.contains(&release)
-        {
-            releases.reserve_exact(1);
-            releases.push(release);
-            self.early += 1;
+        if matches!(self.get(id), Some(Memory::Ended(_))) {
+            return;
         }
+        let mut releases = self.take_early(id);
+        let room = self.early + releases.len() < self.buckets.len() * BUCKET;
+        if room && releases.len() < limits::RANKS && !releases.contains(&release) {
+            releases.push(release);
+        }
+        self.insert(id, Memory::Early(releases.into()));
     }
 
     pub fn take_early(&mut self, id: TicketId) -> Vec<Release> {
-        let Some(Memory::Early(releases)) = self.tickets.get_mut(&id) else { return Vec::new() };
-        self.early -= releases.len();
-        std::mem::take(releases)
+        let is_early = matches!(self.get(id), Some(Memory::Early(_)));
+        match is_early.then(|| self.take(id)).flatten() {
+            Some(Memory::Early(releases)) => releases.into(),
+            _ => Vec::new(),
+        }
     }
 
-    fn entry(&mut self, id: TicketId) -> &mut Memory {
-        if !self.tickets.contains_key(&id) {
-            if self.order.len() == limits::SPENT_TICKETS
-                && let Some(oldest) = self.order.pop_front()
-            {
-                self.take_early(oldest);
-                self.tickets.remove(&oldest);
-            }
-            self.order.push_back(id);
+    fn bucket(&self, id: TicketId) -> usize {
+        (u128::from_be_bytes(id.0) % self.buckets.len() as u128) as usize
+    }
+
+    fn take(&mut self, id: TicketId) -> Option<Memory> {
+        let bucket = self.bucket(id);
+        let bucket = &mut self.buckets[bucket];
+        let at = bucket.iter().position(|entry| entry.as_ref().is_some_and(|e| e.0 == id))?;
+        let (_, memory) = bucket[at].take()?;
+        bucket[at..].rotate_left(1);
+        self.early -= memory.releases();
+        Some(memory)
+    }
+
+    fn insert(&mut self, id: TicketId, memory: Memory) {
+        let bucket = self.bucket(id);
+        let bucket = &mut self.buckets[bucket];
+        bucket.rotate_right(1);
+        self.early += memory.releases();
+        if let Some((_, forgotten)) = bucket[0].replace((id, memory)) {
+            self.early -= forgotten.releases();
         }
-        self.tickets.entry(id).or_insert(Memory::Early(Vec::new()))
+    }
+}
+
+impl Memory {
+    fn releases(&self) -> usize {
+        match self {
+            Self::Ended(_) => 0,
+            Self::Early(releases) => releases.len(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sha2::{Digest as _, Sha256};
+
+    use super::*;
+
+    fn id(number: usize) -> TicketId {
+        let hash = Sha256::digest(number.to_le_bytes());
+        TicketId(std::array::from_fn(|at| hash[at]))
+    }
+
+    #[test]
+    fn the_latest_tickets_are_remembered_and_early_releases_stay_counted() {
+        let (mut spent, total) = (Spent::new(limits::SPENT_TICKETS), 3 * limits::SPENT_TICKETS);
+        for number in 0..total {
+            spent.remember(id(number), Release::Ticket(None));
+            if number % 2 == 0 {
+                spent.end(id(number), Cause::Loaded);
+            }
+        }
+        for number in total - limits::SPENT_TICKETS / 4..total {
+            let ended = matches!(spent.get(id(number)).unwrap(), Memory::Ended(Cause::Loaded));
+            assert_eq!(ended, number % 2 == 0);
+        }
+        assert!(spent.get(id(0)).is_none());
+        let early: usize = (0..total).map(|number| spent.take_early(id(number)).len()).sum();
+        assert!(early > 0 && spent.early == 0);
     }
 }

@@ -1,6 +1,9 @@
 //! Renewing and releasing tickets that are not being loaded.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
@@ -40,11 +43,16 @@ impl Node {
         }
     }
 
+    /// Keeps trying a frozen sidecar for a TTL, after which its lease has expired anyway.
     pub(super) fn release_later(self: &Arc<Self>, ticket: &Ticket, release: Release) {
-        let release = self.release(ticket, release);
+        let (mut attempt, since) = (self.release(ticket, release.clone()), Instant::now());
+        let (node, ticket) = (self.clone(), ticket.clone());
         tokio::spawn(async move {
-            if let Err(Failure { reason, message }) = release.await {
-                tracing::info!(%reason, "a release was not delivered: {message:?}");
+            while let Err(Failure { reason, message }) = attempt.await {
+                if reason != Reason::Stalled || since.elapsed() >= node.settings.lease.ttl {
+                    return tracing::info!(%reason, "a release was not delivered: {message:?}");
+                }
+                attempt = node.release(&ticket, release.clone());
             }
         });
     }

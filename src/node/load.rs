@@ -92,7 +92,14 @@ impl Job {
         let (end, extra) = match result {
             None => (End::Cancelled, Bytes::new()),
             Some(Ok(extra)) => (End::Complete, extra),
-            Some(Err(failure)) => (End::Broken(failure), Bytes::new()),
+            Some(Err(failure)) => {
+                if failure.reason == Reason::Stalled {
+                    // A frozen sidecar may never see the open, nor so the end of its session.
+                    let release = Release::GaveUp(self.digest, self.rank.who.clone());
+                    self.node.release_later(&self.ticket, release);
+                }
+                (End::Broken(failure), Bytes::new())
+            }
         };
         let state = self.progress.state.lock();
         let tally = Tally {

@@ -128,7 +128,7 @@ pub struct Producer {
 impl Producer {
     pub fn new(timing: Timing) -> Self {
         let state = State {
-            machine: Leases::new(timing),
+            machine: Leases::new(timing, limits::SPENT_TICKETS),
             next_id: 0,
             leases: HashMap::new(),
             sessions: HashMap::new(),

@@ -4,7 +4,7 @@ from harness.cluster import Handoff
 from harness.sidecar import wait_for
 
 TOKENS = 30_000
-#: For `Cluster.pair`. Over TCP a NIXL read needs the producer to run, so freezing it stops one.
+#: For `Cluster.pair`. Over TCP the producer does NIXL's writing, so freezing it stops that.
 MANY_CHUNKS = {"num_blocks": 2048, "staging_size": "2MiB", "env": {"UCX_TLS": "tcp"}}
 
 
@@ -22,7 +22,7 @@ def midway(cluster, producer, consumer):
 
 
 def staged(cluster, producer, consumer):
-    """The same over NIXL, stopped where the producer has filled slots and not yet said so."""
+    """The same with NIXL reads, stopped where the producer has filled slots and not yet said so."""
     proxy = cluster.proxy(producer.sidecar)
     first = Handoff(producer, consumer, 1, address=proxy.address).offer()
     assert first.load().result(30).status == first.released() == "loaded"

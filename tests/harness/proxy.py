@@ -12,7 +12,7 @@ import threading
 class Proxy:
     """Put ``address`` in a ticket in place of ``target``.
 
-    Data connections and control messages both pass through. NIXL's reads do not, but they cannot
+    Data connections and control messages both pass through. NIXL's transfers do not, but they cannot
     go on without control messages.
     """
 

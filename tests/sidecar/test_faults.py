@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -62,25 +63,92 @@ def test_a_frozen_producer_that_wakes_touches_no_page_and_is_used_again(cluster,
     loads_whole(producer, consumer)
 
 
-def test_an_abandoned_read_keeps_its_slot_from_other_loads_until_it_lands(cluster):
+def frozen_with_writes_asked(cluster, producer, consumer):
+    """Starts a load whose producer, once it is thawed, will write to the consumer's slots."""
+    proxy = cluster.proxy(producer.sidecar)
+    first = Handoff(producer, consumer, 1, address=proxy.address).offer()
+    assert first.load().result(30).status == first.released() == "loaded"
+    handoff = Handoff(producer, consumer, TOKENS, address=proxy.address).offered()
+    proxy.allow(control=0)
+    future = handoff.load()
+    wait_for(lambda: proxy.held() > 100, "the producer to accept the load")
+    producer.sidecar.freeze()
+    proxy.open()
+    wait_for(lambda: consumer.sidecar.status()["slots_in_use"] == 8, "writes to be asked for")
+    return handoff, future, proxy
+
+
+def inboxes(sidecar):
+    names = Path(f"/proc/{sidecar.pid}/task").glob("*/comm")
+    return {name.parent.name for name in names if name.read_text() == "nixl-inbox\n"}
+
+
+def test_an_abandoned_write_keeps_its_slot_from_other_loads_until_it_cannot_land(cluster):
     producer, consumer = cluster.pair("nixl", **PATIENT)
     healthy = cluster.sidecar(transport="nixl", env=MANY_CHUNKS["env"])
     healthy = cluster.attach(healthy, "kv_producer", num_blocks=2048)
-    handoff, future, proxy = staged(cluster, producer, consumer)
-    producer.sidecar.freeze()
-    proxy.open()
-    wait_for(lambda: proxy.held() == 0, "the consumer to hear of the staged chunks")
-    # Its reads are posted once the agent has served a later load.
-    loads_whole(healthy, consumer)
+    handoff, future, _ = frozen_with_writes_asked(cluster, producer, consumer)
     consumer.cancel(handoff.request_id)
     assert future.result(30).status == "cancelled"
     assert wait_for(lambda: consumer.sidecar.busy().keys() == {"slots_quarantined"})
     loads_whole(healthy, consumer, TOKENS)
     assert consumer.sidecar.status()["slots_quarantined"] > 0
     handoff.write_canary()
+    before = inboxes(consumer.sidecar)
     producer.sidecar.thaw()
     cluster.wait_idle()
     assert handoff.canary_lives()
+    # The producer said how its writes ended, so no connection had to be closed.
+    assert inboxes(consumer.sidecar) == before != set()
+
+
+@pytest.mark.parametrize("then", ["thaw", "restart"])
+def test_a_silent_producer_is_shut_out_and_its_slots_come_back(cluster, then):
+    producer, consumer = cluster.pair("nixl", **MANY_CHUNKS, stall_timeout="3s", lease_ttl="120s")
+    handoff, future, _ = frozen_with_writes_asked(cluster, producer, consumer)
+    assert future.result(30).reason == "stalled"
+    consumer.sidecar.wait_idle()
+    wait_for(lambda: not inboxes(consumer.sidecar), "the inbox to close")
+    handoff.write_canary()
+    getattr(producer.sidecar, then)()
+    assert handoff.released() in ("released", "sidecar_lost")
+    attached_again(producer)
+    cluster.wait_idle()
+    assert handoff.canary_lives()
+    loads_whole(producer, consumer, TOKENS)
+
+
+@pytest.mark.parametrize("fabric", [{"UCX_TLS": "tcp"}, {}], ids=["tcp", "shm"])
+def test_a_producer_outlives_consumers_that_die_in_any_state(cluster, fabric):
+    producer, consumer = cluster.pair("nixl", **PATIENT | {"env": fabric})
+    for frozen in (producer, consumer, None):
+        handoff, future, proxy = midway(cluster, producer, consumer)
+        if frozen:
+            frozen.sidecar.freeze()
+        proxy.open()
+        consumer.sidecar.restart()
+        producer.sidecar.thaw()
+        future.result(30)
+        assert handoff.released() in ("released", "loaded")
+        attached_again(consumer)
+        cluster.wait_idle()
+    loads_whole(producer, consumer)
+
+
+@remote
+@pytest.mark.parametrize("how", ["load", "release"])
+def test_a_producer_that_was_frozen_all_along_still_hears_the_release(cluster, transport, how):
+    producer, consumer = cluster.pair(transport, stall_timeout="300ms", lease_ttl="120s")
+    proxy = cluster.proxy(producer.sidecar)
+    handoff = Handoff(producer, consumer, 100, address=proxy.address).offered()
+    producer.sidecar.freeze()
+    if how == "load":
+        assert handoff.load().result(30).reason == "stalled"
+    else:
+        consumer.release(handoff.ticket)
+    wait_for(lambda: proxy.connections > 2, "the release to be tried again")
+    producer.sidecar.thaw()
+    assert handoff.released() == "released"
 
 
 def test_a_late_read_of_a_slot_that_was_taken_back_is_never_scattered(cluster):

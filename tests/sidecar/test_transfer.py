@@ -118,9 +118,13 @@ def test_nixl_is_in_the_sidecar_and_never_in_the_engine(cluster):
             assert ("libnixl" in maps.read()) == loaded
 
 
-@pytest.mark.parametrize("setting", [{"UCX_TCP_TX_SEG_SIZE": "1m"}, {"UCX_TCP_RX_SEG_SIZE": "8k"}])
-def test_a_users_segment_size_for_one_direction_is_taken_for_both(cluster, setting):
-    ranks = cluster.pair("nixl", num_blocks=256, env={"UCX_TLS": "tcp", **setting})
-    handoff = Handoff(*ranks, 4000).offer()
-    assert handoff.load().result(30).status == "loaded"
+@pytest.mark.parametrize("fabric", ["tcp", "shm"])
+@pytest.mark.parametrize("tokens", [1, 4000])
+def test_ucx_never_emulates_a_transfer_with_messages(cluster, fabric, tokens):
+    """It would abort the process that answers one whose sender has died meanwhile."""
+    env = {"UCX_PROTO_INFO": "y"} | ({"UCX_TLS": "tcp"} if fabric == "tcp" else {})
+    handoff = Handoff(*cluster.pair("nixl", num_blocks=256, env=env), tokens).offer()
+    assert handoff.load().result(30).fabric == fabric
     handoff.check()
+    log = "".join(sidecar.log() for sidecar in cluster.sidecars)
+    assert "zero-copy" in log and "software emulation" not in log

@@ -113,7 +113,7 @@ impl Producer {
     pub fn new(net: &mut Net, index: usize, pools: BTreeMap<u32, Pool>, max_age: u64) -> Self {
         let slots = net.draw(2..7) as u32;
         let ms = Duration::from_millis;
-        let mut machine = Leases::new(Timing { ttl: ms(TTL), max_age: ms(max_age) });
+        let mut machine = Leases::new(Timing { ttl: ms(TTL), max_age: ms(max_age) }, 256);
         pools.keys().for_each(|_| machine.attach(engine()));
         Self {
             id: SidecarId(net.draw(0..u64::MAX)),

@@ -13,7 +13,7 @@ use std::{
 use futures_util::{Stream, StreamExt, stream::FuturesUnordered};
 use prost::Message;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{MissedTickBehavior, interval_at, sleep_until, timeout},
 };
 use tracing::Instrument;
@@ -28,7 +28,7 @@ use crate::{
     memory::{Slot, SlotPool},
     transport::{
         gather,
-        nixl::Outlets,
+        nixl::{Outlets, Remote},
         tcp::{Connection, Side},
     },
     wire::{
@@ -49,11 +49,19 @@ type Outbound = mpsc::Sender<pb::ProducerMessage>;
 
 /// A push that has been gathered, and not yet written.
 struct Packed {
-    station: Arc<Station>,
-    slot: Arc<Slot>,
     id: u64,
     bytes: u64,
-    push: pb::Push,
+    ours: Arc<Slot>,
+    inbox: Arc<Remote>,
+    theirs: SlotId,
+}
+
+/// What a session's pushes share.
+struct Pushes<'a> {
+    outlets: &'a Outlets,
+    outbound: &'a Outbound,
+    /// The last fetch id whose inbox the consumer has said is still open.
+    vouched: watch::Sender<Option<u64>>,
 }
 
 impl Node {
@@ -102,6 +110,7 @@ impl Node {
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut granted, mut lent, mut gathering) =
             (None, Lent::default(), FuturesUnordered::new());
+        let pushes = Pushes { outlets, outbound, vouched: Default::default() };
         let (mut packing, mut writing) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             let reclaim = lent.deadline();
@@ -124,8 +133,9 @@ impl Node {
                         gathering.push(self.stage(grant.clone(), fetch));
                     }
                     (Some(Said::Push(push)), Some(grant)) if packing.len() < MAX_FETCHES => {
-                        packing.push(self.pack(grant.clone(), push));
+                        packing.push(self.pack(grant.clone(), push, &pushes));
                     }
+                    (Some(Said::StillOpen(id)), _) => drop(pushes.vouched.send_replace(Some(id))),
                     (Some(Said::Confirm(id)), _) => {
                         let held = lent.confirm(FetchId(id)).is_some();
                         say(outbound, Say::Confirmed(pb::Confirmed { id, held }))?;
@@ -196,10 +206,28 @@ impl Node {
         Ok((fetch.id, slot))
     }
 
-    async fn pack(&self, grant: Arc<Grant>, mut push: pb::Push) -> Result<Packed, Failure> {
-        let fetch = push.fetch.take().unwrap_or_default();
-        let (station, slot) = self.gather(&grant, &fetch, |s| &s.bounce.send).await?;
-        Ok(Packed { station, slot, id: fetch.id, bytes: fetch.bytes, push })
+    async fn pack(
+        &self,
+        grant: Arc<Grant>,
+        push: pb::Push,
+        pushes: &Pushes<'_>,
+    ) -> Result<Packed, Failure> {
+        let (fetch, inbox) = (push.fetch.unwrap_or_default(), push.inbox.unwrap_or_default());
+        let station = &grant.stream(fetch.source, &fetch.share)?.0.rank.station;
+        let agent = station.agent.as_ref().ok().filter(|_| self.settings.mode != Mode::Rdma);
+        let agent = agent
+            .ok_or_else(|| Reason::TransportError.because("--transport rules NIXL over TCP out"))?;
+        let still_open = async {
+            let mut vouched = pushes.vouched.subscribe();
+            say(pushes.outbound, Say::Connected(fetch.id))?;
+            while vouched.changed().await.is_ok() && *vouched.borrow() != Some(fetch.id) {}
+            Ok(())
+        };
+        let inbox =
+            pushes.outlets.reach(agent, wire::slots(inbox)?, still_open, self.settings.stall);
+        let inbox = inbox.await?;
+        let (_, ours) = self.gather(&grant, &fetch, |s| &s.bounce.send).await?;
+        Ok(Packed { id: fetch.id, bytes: fetch.bytes, ours, inbox, theirs: SlotId(push.slot) })
     }
 
     async fn gather(
@@ -217,12 +245,8 @@ impl Node {
     }
 
     async fn write(&self, packed: Packed, outlets: &Outlets) -> Result<u64, Failure> {
-        let Packed { station, slot, id, bytes, push } = packed;
-        let agent = station.agent.as_ref().ok().filter(|_| self.settings.mode != Mode::Rdma);
-        let agent = agent
-            .ok_or_else(|| Reason::TransportError.because("--transport rules NIXL over TCP out"))?;
-        let to = (wire::slots(push.inbox.unwrap_or_default())?, SlotId(push.slot));
-        outlets.write(agent, &slot, to, bytes, self.settings.stall).await?;
+        let Packed { id, bytes, ours, inbox, theirs } = packed;
+        outlets.write(&ours, (&inbox, theirs), bytes, self.settings.stall).await?;
         Ok(id)
     }
 

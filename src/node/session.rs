@@ -207,6 +207,13 @@ impl Shared {
                 Some(Said::Heartbeat(_)) if activity.0.load(Ordering::Relaxed) > 0 => {
                     outbound.try_send(pb::ConsumerMessage { message: Some(Say::Renew(true)) }).ok();
                 }
+                Some(Said::Connected(id)) => {
+                    if self.asked.lock().get(&id).is_none_or(|asked| asked.landing.is_none()) {
+                        return out_of_turn();
+                    }
+                    let message = Some(Say::StillOpen(id));
+                    outbound.try_send(pb::ConsumerMessage { message }).ok();
+                }
                 Some(Said::Failure(failure)) => return failure.into(),
                 // A later version may say more.
                 Some(Said::Heartbeat(_) | Said::Closed(_)) | None => {}

@@ -12,38 +12,43 @@ import threading
 class Proxy:
     """Put ``address`` in a ticket in place of ``target``.
 
-    Data connections and control messages both pass through. NIXL's transfers do not, but they cannot
-    go on without control messages.
+    Data connections and control messages both pass through. NIXL's transfers do not, but they
+    cannot go on without control messages.
     """
 
     def __init__(self, target):
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._port = self._listener.getsockname()[1]
+        self.address = f"127.0.0.1:{self._port}"
         self._changed = threading.Condition()
-        self._budget = {"control": math.inf, "data": math.inf}
+        self._budget = {"control": math.inf, "data": math.inf, "requests": math.inf}
         self._sockets = []
-        self.passed = {"control": 0, "data": 0}
+        self.passed = {"control": 0, "data": 0, "requests": 0}
         self.connections = 0
         #: Set it to a bytearray to keep all that passes.
         self.heard = None
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def allow(self, *, control=None, data=None):
-        """Lets this many more bytes reach the consumer. ``math.inf`` lifts the limit."""
+    def allow(self, *, control=None, data=None, requests=None):
+        """Lets this many more bytes reach the consumer, or with ``requests`` the producer.
+
+        ``math.inf`` lifts the limit.
+        """
         with self._changed:
-            for kind, budget in (("control", control), ("data", data)):
+            for kind, budget in (("control", control), ("data", data), ("requests", requests)):
                 if budget is not None:
                     self._budget[kind] = budget
             self._changed.notify_all()
 
     def open(self):
-        self.allow(control=math.inf, data=math.inf)
+        self.allow(control=math.inf, data=math.inf, requests=math.inf)
 
-    def held(self):
-        """The bytes that have reached the proxy and not yet left it."""
+    def held(self, requests=False):
+        """The bytes that have reached the proxy and not yet left it, or those for the producer."""
         ends = (end for end in self._sockets if end.fileno() >= 0)
+        ends = (end for end in ends if not requests or end.getsockname()[1] == self._port)
         counts = (fcntl.ioctl(end, termios.FIONREAD, bytes(4)) for end in ends)
         return sum(int.from_bytes(count, sys.byteorder) for count in counts)
 
@@ -79,14 +84,14 @@ class Proxy:
         self._sockets.append(far)
         for end in (near, far):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        threading.Thread(target=self._pump, args=(near, far, None), daemon=True).start()
+        threading.Thread(target=self._pump, args=(near, far, "requests"), daemon=True).start()
         self._pump(far, near, kind)
 
     def _pump(self, source, target, kind):
         with contextlib.suppress(OSError):
             # Only peeks, so that what is held back stays where `held` can count it.
             while data := source.recv(1 << 16, socket.MSG_PEEK):
-                count = self._take(kind, len(data)) if kind else len(data)
+                count = self._take(kind, len(data))
                 if self.heard is not None:
                     self.heard.extend(data[:count])
                 target.sendall(data[:count])

@@ -118,6 +118,27 @@ def test_a_silent_producer_is_shut_out_and_its_slots_come_back(cluster, then):
     loads_whole(producer, consumer, TOKENS)
 
 
+def test_nothing_is_written_to_an_inbox_until_its_consumer_says_that_it_is_still_open(cluster):
+    """UCX would write to a stale address in whatever process has the inbox's port by then."""
+    producer = cluster.sidecar(transport="nixl", env=MANY_CHUNKS["env"], stall_timeout="2s")
+    consumer = cluster.sidecar(transport="nixl", env=MANY_CHUNKS["env"], stall_timeout="60s")
+    producer = cluster.attach(producer, "kv_producer")
+    consumer = cluster.attach(consumer, "kv_consumer")
+    proxy = cluster.proxy(producer.sidecar)
+    handoff = Handoff(producer, consumer, 16, address=proxy.address).offered(ready_tokens=0)
+    future = handoff.load()
+    wait_for(lambda: "chose a transport" in consumer.sidecar.log())
+    proxy.allow(requests=0)
+    producer.extend(handoff.request_id, handoff.source, 16)
+    # Lets through the request for the only write, and nothing after it.
+    proxy.allow(requests=wait_for(lambda: (held := proxy.held(requests=True)) > 200 and held))
+    outcome = future.result(30)
+    assert (outcome.reason, outcome.valid_tokens) == ("stalled", 0)
+    assert "the consumer was silent" in outcome.message
+    proxy.open()
+    cluster.wait_idle()
+
+
 @pytest.mark.parametrize("fabric", [{"UCX_TLS": "tcp"}, {}], ids=["tcp", "shm"])
 def test_a_producer_outlives_consumers_that_die_in_any_state(cluster, fabric):
     producer, consumer = cluster.pair("nixl", **PATIENT | {"env": fabric})

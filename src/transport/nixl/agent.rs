@@ -11,11 +11,12 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 
 use super::{
     Inboxes, Library,
-    driver::{Command, Direction, Driver, Target, Transfer},
+    driver::{Command, Direction, Driver, Endpoint, POSTING_WORKERS, Target, Transfer},
     pulse::Pulse,
     ucx_log::fabric_of,
 };
@@ -158,23 +159,35 @@ impl Agent {
         self.reach(Target { slots, direction: Direction::Read }).await
     }
 
-    pub(super) async fn connect_to_inbox(&self, slots: Slots) -> Result<Remote, Failure> {
-        self.reach(Target { slots, direction: Direction::Write }).await
+    /// Returns once every connection to the inbox has been accepted. Nothing has been written.
+    pub(super) async fn connect_to_inbox(
+        &self,
+        slots: Slots,
+        guard: Arc<dyn Send + Sync>,
+        stall: Duration,
+    ) -> Result<Remote, Failure> {
+        let remote = self.reach(Target { slots, direction: Direction::Write }).await?;
+        let ours = self.bounce.memory().locate(&Run::contiguous(0, 0, 1))?;
+        // An empty write sends nothing, and ends with a flush that waits for each connection.
+        let ends = (remote.slots().base, ours, 0);
+        let flush = |worker| remote.post(ends, Some(worker), Box::new(guard.clone()), stall);
+        try_join_all(POSTING_WORKERS.map(flush)).await?;
+        Ok(remote)
     }
 
     async fn reach(&self, target: Target) -> Result<Remote, Failure> {
-        let (reply, fabric) = oneshot::channel();
+        let (reply, endpoint) = oneshot::channel();
         let target = Arc::new(target);
         self.commands.send(Command::Connect(target.clone(), reply));
         // Made before the wait, so that giving up also makes the agent forget the peer.
         let mut remote = Remote {
             target,
-            fabric: Fabric::Unknown,
+            endpoint: Endpoint { fabric: Fabric::Unknown, number: 0 },
             commands: self.commands.clone(),
             pulse: Pulse::new(),
             failed: AtomicBool::new(false),
         };
-        remote.fabric = fabric.await.unwrap_or_else(|_| Err(thread_died()))?;
+        remote.endpoint = endpoint.await.unwrap_or_else(|_| Err(thread_died()))?;
         Ok(remote)
     }
 }
@@ -182,7 +195,7 @@ impl Agent {
 /// A peer's slots. The agent forgets the peer once this is dropped and its transfers have ended.
 pub struct Remote {
     target: Arc<Target>,
-    fabric: Fabric,
+    endpoint: Endpoint,
     commands: Commands,
     pulse: Pulse,
     failed: AtomicBool,
@@ -190,7 +203,7 @@ pub struct Remote {
 
 impl Remote {
     pub fn fabric(&self) -> Fabric {
-        self.fabric
+        self.endpoint.fabric
     }
 
     pub fn slots(&self) -> &Slots {
@@ -215,9 +228,19 @@ impl Remote {
         let theirs = (self.slots().address(theirs, bytes))
             .ok_or_else(|| Reason::TransportError.because("the peer named a slot that it lacks"))?;
         let ours = ours.memory().locate(&ours.run(bytes)?)?;
+        self.post((theirs, ours, bytes), None, guard, stall).await
+    }
+
+    async fn post(
+        &self,
+        (theirs, ours, bytes): (u64, usize, u64),
+        worker: Option<u8>,
+        guard: Box<dyn Send>,
+        stall: Duration,
+    ) -> Result<(), Failure> {
         let (reply, ended) = oneshot::channel();
-        let (peer, fabric) = (self.target.clone(), self.fabric);
-        let transfer = Transfer { peer, fabric, theirs, ours, bytes, guard, reply };
+        let (peer, endpoint) = (self.target.clone(), self.endpoint);
+        let transfer = Transfer { peer, endpoint, worker, theirs, ours, bytes, guard, reply };
         self.commands.send(Command::Transfer(transfer));
         let result = self.pulse.wait(stall, ended).await?.unwrap_or_else(|_| Err(thread_died()));
         self.failed.fetch_or(result.is_err(), Ordering::Relaxed);

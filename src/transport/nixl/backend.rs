@@ -3,10 +3,10 @@
 use std::{fmt, sync::Arc};
 
 use nixl_sys::{
-    AgentConfig, MemType, MemoryRegion, NixlDescriptor, RegistrationHandle, ThreadSync,
+    AgentConfig, MemType, MemoryRegion, NixlDescriptor, Params, RegistrationHandle, ThreadSync,
 };
 
-use super::{Library, ucx_log};
+use super::Library;
 use crate::{layout::Run, memory::Memory};
 
 /// NIXL's progress thread wakes on events. This is only its fallback, and 0 would make it spin.
@@ -18,8 +18,7 @@ pub(super) struct Backend {
     registrations: Vec<RegistrationHandle>,
     pub agent: nixl_sys::Agent,
     registered: Vec<Arc<Memory>>,
-    /// UCX's interfaces, such as `rc_mlx5/mlx5_0:1`.
-    pub interfaces: Vec<String>,
+    params: Params,
 }
 
 impl Backend {
@@ -44,12 +43,14 @@ impl Backend {
             params.set(key, value).map_err(|e| format!("NIXL cannot be set up ({e})"))?;
         }
         library.watch_ucx();
-        let (backend, log) = ucx_log::capture(|| agent.create_backend("UCX", &params));
-        backend.map_err(|error| {
+        Ok(Self { registrations: Vec::new(), agent, registered: Vec::new(), params })
+    }
+
+    /// Opens UCX's interfaces. It does not return while `UCX_TCP_PORT_RANGE` has no port free.
+    pub fn start(&self) -> Result<(), String> {
+        self.agent.create_backend("UCX", &self.params).map(drop).map_err(|error| {
             format!("UCX cannot start ({error}); check UCX_TLS and UCX_NET_DEVICES against this machine's devices")
-        })?;
-        let (registrations, registered) = Default::default();
-        Ok(Self { registrations, agent, registered, interfaces: log.interfaces() })
+        })
     }
 
     /// `gpu_ordinal` is set if the memory is on a GPU.

@@ -42,12 +42,12 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 /// endpoint of a peer that connected first: it logs no lanes for that, so the fabric would be
 /// unknown, and the peer could close it under our transfers. Each worker has a connection of its
 /// own to a peer, so over TCP one's wait for its window or its pacing does not hold up the next.
-const POSTING_WORKERS: RangeInclusive<u8> = 1..=4;
+pub(super) const POSTING_WORKERS: RangeInclusive<u8> = 1..=4;
 
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
 pub(super) enum Command {
-    Connect(Arc<Target>, Reply<Fabric>),
+    Connect(Arc<Target>, Reply<Endpoint>),
     Transfer(Transfer),
     /// Undoes one `Connect`.
     Forget(Arc<Target>),
@@ -68,10 +68,19 @@ pub(super) struct Target {
     pub direction: Direction,
 }
 
+/// One loading of a peer's metadata, and the connections that came of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Endpoint {
+    pub fabric: Fabric,
+    pub number: u64,
+}
+
 pub(super) struct Transfer {
     pub peer: Arc<Target>,
     /// What the load was promised.
-    pub fabric: Fabric,
+    pub endpoint: Endpoint,
+    /// By default, the least busy.
+    pub worker: Option<u8>,
     pub theirs: u64,
     pub ours: usize,
     pub bytes: u64,
@@ -88,8 +97,8 @@ pub(super) struct Facts {
 
 #[derive(Default)]
 struct Peer {
-    /// Its agent's name and its fabric, while its metadata is loaded.
-    loaded: Option<(String, Fabric)>,
+    /// With its agent's name, while its metadata is loaded.
+    loaded: Option<(String, Endpoint)>,
     users: usize,
     transfers: usize,
     broken: bool,
@@ -107,6 +116,7 @@ pub(super) struct Driver {
     /// By metadata, which is unique to one run of one agent.
     peers: HashMap<Bytes, Peer>,
     in_flight: Vec<Posted>,
+    endpoints: u64,
 }
 
 impl Driver {
@@ -124,15 +134,17 @@ impl Driver {
         let workers = (POSTING_WORKERS.end() + 1).to_string();
         let mut backend =
             Backend::new(library, name, progress_thread, &[("num_workers", &workers)])?;
+        let (started, log) = ucx_log::capture(|| backend.start());
+        started?;
         backend.register(staging, gpu_ordinal)?;
         // Taken here, so that peers get no key to the bounce slots.
         let metadata = backend.metadata()?;
         if !Arc::ptr_eq(staging, bounce) {
             backend.register(bounce, None)?;
         }
-        let facts = Facts { metadata, interfaces: backend.interfaces.clone(), gpu_ordinal };
+        let facts = Facts { metadata, interfaces: log.interfaces(), gpu_ordinal };
         let (peers, in_flight) = Default::default();
-        Ok((Self { backend, gpu_ordinal, peers, in_flight }, facts))
+        Ok((Self { backend, gpu_ordinal, peers, in_flight, endpoints: 0 }, facts))
     }
 
     pub fn run(mut self, commands: &Receiver<Command>, send: &SlotPool) {
@@ -174,7 +186,7 @@ impl Driver {
         match command {
             Command::Connect(peer, reply) => {
                 self.peers.entry(peer.slots.metadata.clone()).or_default().users += 1;
-                reply.send(self.load(&peer).map(|(_, fabric)| fabric)).ok();
+                reply.send(self.load(&peer).map(|(_, endpoint)| endpoint)).ok();
             }
             Command::Ping(reply) => drop(reply.send(())),
             Command::Forget(peer) => self.update(&peer, |peer| peer.users -= 1),
@@ -188,7 +200,8 @@ impl Driver {
         let to_peer = |one: &&Posted| Arc::ptr_eq(&one.transfer.peer, &transfer.peer);
         let to_peer = self.in_flight.iter().filter(to_peer);
         let load = |worker: &u8| to_peer.clone().filter(|one| one.worker == *worker).count();
-        let worker = POSTING_WORKERS.min_by_key(load).unwrap_or(*POSTING_WORKERS.start());
+        let least_busy = POSTING_WORKERS.min_by_key(load).unwrap_or(*POSTING_WORKERS.start());
+        let worker = transfer.worker.unwrap_or(least_busy);
         let posted = match self.request(&transfer, worker) {
             Ok(request) => Posted { request, transfer, worker },
             Err(failure) => return drop(transfer.reply.send(Err(failure))),
@@ -205,7 +218,7 @@ impl Driver {
         self.gpu_ordinal.filter(|_| target.direction == Direction::Read)
     }
 
-    fn load(&mut self, target: &Target) -> Result<(String, Fabric), Failure> {
+    fn load(&mut self, target: &Target) -> Result<(String, Endpoint), Failure> {
         let Slots { metadata, gpu_ordinal, .. } = &target.slots;
         let gpu_ends = [self.our_gpu(target), *gpu_ordinal].iter().flatten().count();
         let peer = (self.peers.get_mut(metadata).filter(|peer| !peer.broken))
@@ -220,14 +233,21 @@ impl Driver {
                 format!("{error}; check UCX_TLS and UCX_NET_DEVICES at both ends"),
             )
         })?;
-        Ok(peer.loaded.insert((name, log.fabric(gpu_ends))).clone())
+        self.endpoints += 1;
+        let endpoint = Endpoint { fabric: log.fabric(gpu_ends), number: self.endpoints };
+        Ok(peer.loaded.insert((name, endpoint)).clone())
     }
 
     fn request(&mut self, transfer: &Transfer, worker: u8) -> Result<XferRequest, Failure> {
         let Transfer { peer, .. } = transfer;
-        let (name, fabric) = self.load(peer)?;
-        if fabric != transfer.fabric {
-            return Err(failed("keep its fabric", format!("it is now {}", fabric.as_str())));
+        let (name, endpoint) = self.load(peer)?;
+        if endpoint.fabric != transfer.endpoint.fabric {
+            let now = endpoint.fabric.as_str();
+            return Err(failed("keep its fabric", format!("it is now {now}")));
+        }
+        // Nobody has vouched for who is at the other end of a new connection.
+        if peer.direction == Direction::Write && endpoint != transfer.endpoint {
+            return Err(failed("write to the consumer", "its connection has broken"));
         }
         let one = |address: usize, gpu_ordinal: Option<u32>| {
             let mut list = XferDescList::new(mem_type(gpu_ordinal))?;

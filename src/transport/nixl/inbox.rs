@@ -20,8 +20,8 @@ use crate::{
     memory::{Reading, Slot, Staging},
 };
 
-/// Each has two threads, and some buffers of UCX's.
-const MAX_INBOXES: usize = 512;
+/// Each has two threads, some buffers of UCX's, and a port on each of its devices.
+const MAX_INBOXES: usize = 256;
 static ROOM: Semaphore = Semaphore::const_new(MAX_INBOXES);
 
 /// It closes once it has been dropped by all that expect a write.
@@ -48,6 +48,7 @@ impl Inbox {
             let open = || {
                 let mut backend =
                     Backend::new(&library, &name, true, &[("engine_config", "TLS=tcp")])?;
+                backend.start()?;
                 backend.register(&memory, None)?;
                 Ok((backend.metadata()?, backend))
             };

@@ -6,7 +6,10 @@
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 
 use super::{Agent, Inboxes, Landing, Remote, Slots, take_in_turn};
 use crate::{
@@ -90,24 +93,17 @@ impl Default for Outlets {
 }
 
 impl Outlets {
-    /// Writes a slot of ours into one of an inbox's. If this fails or is dropped, the write may
-    /// yet land, with whatever our slot holds by then. The consumer is told only of a success.
-    pub async fn write(
+    /// The connections to an inbox. `still_open` asks the consumer whether it has kept it open.
+    ///
+    /// UCX writes to an address in whatever process now has the inbox's port, and that may be a
+    /// later inbox, or a later sidecar. An inbox that is open after connecting was the one reached.
+    pub async fn reach(
         &self,
         agent: &Agent,
-        from: &Slot,
-        (inbox, to): (Slots, SlotId),
-        bytes: u64,
+        inbox: Slots,
+        still_open: impl Future<Output = Result<(), Failure>>,
         stall: Duration,
-    ) -> Result<(), Failure> {
-        let remote = self.reach(agent, inbox).await?;
-        let Ok(Ok(turn)) = timeout(stall, self.writes.clone().acquire_owned()).await else {
-            return Err(Reason::Stalled.because("earlier writes to this consumer have not ended"));
-        };
-        remote.transfer(to, from, bytes, Box::new(turn), stall).await
-    }
-
-    async fn reach(&self, agent: &Agent, inbox: Slots) -> Result<Arc<Remote>, Failure> {
+    ) -> Result<Arc<Remote>, Failure> {
         let (mut known, key) = (self.known.lock().await, (agent.device().clone(), inbox.base));
         match known.get(&key) {
             Some(remote) if *remote.slots() == inbox && !remote.has_failed() => {
@@ -116,7 +112,8 @@ impl Outlets {
             None if known.len() >= MAX_OUTLETS => known.clear(),
             _ => drop(known.remove(&key)),
         }
-        let remote = agent.connect_to_inbox(inbox).await?;
+        let turn = self.turn(stall).await?;
+        let remote = agent.connect_to_inbox(inbox, Arc::new(turn), stall).await?;
         // Any other fabric could write behind the back of a closed inbox.
         if remote.fabric() != Fabric::Tcp {
             return Err(Reason::TransportError.because(format!(
@@ -125,6 +122,28 @@ impl Outlets {
                 remote.fabric().as_str()
             )));
         }
+        timeout(stall, still_open).await.unwrap_or_else(|_| {
+            Err(Reason::Stalled.because(format!("the consumer was silent for {stall:?}")))
+        })?;
         Ok(known.entry(key).or_insert(Arc::new(remote)).clone())
+    }
+
+    /// Writes a slot of ours into one of an inbox's. If this fails or is dropped, the write may
+    /// yet land, with whatever our slot holds by then. The consumer is told only of a success.
+    pub async fn write(
+        &self,
+        from: &Slot,
+        (inbox, to): (&Remote, SlotId),
+        bytes: u64,
+        stall: Duration,
+    ) -> Result<(), Failure> {
+        inbox.transfer(to, from, bytes, Box::new(self.turn(stall).await?), stall).await
+    }
+
+    async fn turn(&self, stall: Duration) -> Result<OwnedSemaphorePermit, Failure> {
+        match timeout(stall, self.writes.clone().acquire_owned()).await {
+            Ok(Ok(turn)) => Ok(turn),
+            _ => Err(Reason::Stalled.because("earlier writes to this consumer have not ended")),
+        }
     }
 }

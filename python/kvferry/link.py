@@ -8,23 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import select
 import socket
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import grpc
-
-from kvferry.admin import open_channel
 from kvferry.errors import Error
 from kvferry.pool import Region
+from kvferry.stream import Stream
 from kvferry.v1 import worker_pb2
 
 _VERSION = 1
 _MAX_MESSAGE_BYTES = 16 << 20
+# INVALID_ARGUMENT, ALREADY_EXISTS, RESOURCE_EXHAUSTED, FAILED_PRECONDITION and OUT_OF_RANGE.
+_REFUSALS = (3, 6, 8, 9, 11)
 _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -45,14 +42,13 @@ class Link:
     def __init__(
         self, path: str, regions: Sequence[Region], attach: worker_pb2.Attach, timeout: float
     ) -> None:
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._lifeline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         _lifelines.add(self._lifeline)
         self._pidfd: int | None = None
-        self._channel = open_channel(path)
+        self._stream: Stream
         try:
             attach.token = self._share(path, regions, timeout)
-            self.address = self._attach(attach, timeout)
+            self.address = self._attach(path, attach, timeout)
         except BaseException:
             self.close()
             raise
@@ -81,51 +77,36 @@ class Link:
             raise Unavailable("it closed the connection")
         return reply.token
 
-    def _attach(self, attach: worker_pb2.Attach, timeout: float) -> str:
-        self.send(worker_pb2.WorkerMessage(attach=attach))
-        rpc: Any = self._channel.stream_stream(
-            "/kvferry.v1.Worker/Attach", response_deserializer=worker_pb2.SidecarMessage.FromString
-        )
-        self._call = rpc(iter(self._outbox.get, None))
-        # A gRPC deadline would cover the whole stream, not just its first answer.
-        watchdog = threading.Timer(timeout, self._call.cancel)
-        watchdog.daemon = True
-        watchdog.start()
+    def _attach(self, path: str, attach: worker_pb2.Attach, timeout: float) -> str:
         try:
-            return str(next(self._call).attached.address)
-        except StopIteration:
-            raise Unavailable("it closed the stream") from None
-        except grpc.RpcError as error:
-            refusals = (
-                grpc.StatusCode.INVALID_ARGUMENT,
-                grpc.StatusCode.ALREADY_EXISTS,
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                grpc.StatusCode.FAILED_PRECONDITION,
-                grpc.StatusCode.OUT_OF_RANGE,
-            )
-            kind = Error if error.code() in refusals else Unavailable
-            raise kind(error.details()) from None
-        finally:
-            watchdog.cancel()
+            self._stream = Stream(path, "/kvferry.v1.Worker/Attach", timeout)
+            _lifelines.add(self._stream.socket)
+            self.send(worker_pb2.WorkerMessage(attach=attach))
+            first = self._stream.receive(timeout)
+        except OSError as error:
+            raise Unavailable(str(error)) from None
+        if first is None:
+            kind = Error if self._stream.status in _REFUSALS else Unavailable
+            raise kind(self._stream.details)
+        return str(worker_pb2.SidecarMessage.FromString(first).attached.address)
 
     def send(self, message: worker_pb2.WorkerMessage) -> bool:
         """Queues a message, unless it is so large that the sidecar would end the stream."""
         encoded = message.SerializeToString()
         if fits := len(encoded) <= _MAX_MESSAGE_BYTES:
-            self._outbox.put(encoded)
+            self._stream.send(encoded)
         return fits
 
     def backlog(self) -> int:
-        return self._outbox.qsize()
+        return self._stream.backlog
 
     def messages(self) -> Iterator[worker_pb2.SidecarMessage]:
         """What the sidecar says, until the stream ends for any reason."""
-        with contextlib.suppress(grpc.RpcError):
-            yield from self._call
+        return map(worker_pb2.SidecarMessage.FromString, iter(self._stream.receive, None))
 
     def hang_up(self) -> None:
         """Asks the sidecar to detach the rank, after what has been sent so far."""
-        self._outbox.put(None)
+        self._stream.hang_up()
 
     def wait_detached(self) -> None:
         """Returns once the sidecar cannot touch the pool."""
@@ -146,8 +127,8 @@ class Link:
                 return
 
     def close(self) -> None:
-        self.hang_up()
-        self._channel.close()
+        if hasattr(self, "_stream"):
+            self._stream.close()
         self._lifeline.close()
         if self._pidfd is not None:
             os.close(self._pidfd)

@@ -160,6 +160,19 @@ def test_the_callers_own_mistakes_raise_and_lose_nothing(shared):
     assert future.result(30).status == "loaded"
 
 
+def test_calls_never_wait_for_a_frozen_sidecar_and_all_reach_it_when_it_wakes(cluster):
+    producer, consumer = cluster.pair("local")
+    handoffs = [Handoff(producer, consumer, 1, seed=n) for n in range(12)]
+    extras = [os.urandom(1 << 20) for _ in handoffs]
+    producer.sidecar.freeze()
+    # Far more than the socket and HTTP/2's windows hold.
+    for handoff, extra in zip(handoffs, extras, strict=True):
+        handoff.offer(extra=extra)
+    futures = [handoff.load() for handoff in handoffs]
+    producer.sidecar.thaw()
+    assert [future.result(30).extra for future in futures] == extras
+
+
 def test_the_client_imports_neither_nixl_nor_torch():
     code = "import sys, kvferry; print([m for m in sys.modules if m.startswith(('nixl', 'torch'))])"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "python") == b"[]\n"

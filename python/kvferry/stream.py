@@ -1,0 +1,184 @@
+"""One streaming gRPC call over a Unix socket, which never blocks its senders.
+
+grpcio hands each message of a stream across several threads, which takes longer than a small load.
+Here a sender writes to the socket itself, and one reading thread does the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from urllib.parse import unquote
+
+from h2 import config, connection, events, exceptions, settings
+
+_STREAM = 1
+_PREFIX = struct.Struct(">BI")
+_READ_BYTES = 1 << 16
+_WINDOW_BYTES = 1 << 22
+_UNAVAILABLE = 14
+
+
+class Stream:
+    def __init__(self, path: str, method: str, timeout: float) -> None:
+        #: gRPC's status code and message, once `receive` has returned None.
+        self.status, self.details = _UNAVAILABLE, "it closed the connection"
+        #: Messages that have been queued, and not yet wholly written.
+        self.backlog = 0
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            self.socket.settimeout(timeout)
+            self.socket.connect(path)
+            self.socket.setblocking(False)
+            self._alarm, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        except OSError:
+            self.socket.close()
+            raise
+        self._poller = select.poll()
+        self._poller.register(self._alarm, select.POLLIN)
+        self._lock = threading.Lock()
+        #: None stands for the end of our half of the stream.
+        self._queued: deque[memoryview | None] = deque()
+        self._unwritten = b""
+        self._unread = bytearray()
+        self._hung_up = self._ended = self._reader_writes = False
+        self._http = connection.H2Connection(config.H2Configuration(header_encoding="latin-1"))
+        self._http.initiate_connection()
+        self._http.update_settings({settings.SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW_BYTES})
+        self._http.increment_flow_control_window(_WINDOW_BYTES)
+        target = [(":method", "POST"), (":scheme", "http"), (":authority", "localhost")]
+        grpc = [(":path", method), ("content-type", "application/grpc"), ("te", "trailers")]
+        self._http.send_headers(_STREAM, target + grpc)
+
+    def send(self, message: bytes) -> None:
+        """Does nothing once either half has ended."""
+        with self._lock:
+            if not self._hung_up:
+                self.backlog += 1
+                self._queue(memoryview(_PREFIX.pack(0, len(message)) + message))
+
+    def hang_up(self) -> None:
+        """Ends our half, after what has been sent so far."""
+        with self._lock:
+            if not self._hung_up:
+                self._hung_up = True
+                self._queue(None)
+
+    def receive(self, timeout: float | None = None) -> bytes | None:
+        """The next message, or None at the end of the stream. For one thread at a time.
+
+        Somebody must be waiting here for a backlog to be written.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while (message := self._next()) is None and not self._ended:
+            wait = None if deadline is None else max(0.0, deadline - time.monotonic()) * 1000
+            wanted = select.POLLIN | (select.POLLOUT if self._reader_writes else 0)
+            self._poller.register(self.socket, wanted)
+            ready = dict(self._poller.poll(wait))
+            if not ready:
+                raise TimeoutError("it did not answer")
+            if self._alarm in ready:
+                os.read(self._alarm, _READ_BYTES)
+            self._read()
+        return message
+
+    def close(self) -> None:
+        with self._lock:
+            if self._alarm >= 0:
+                self._hung_up = self._ended = True
+                self.socket.close()
+                os.close(self._alarm)
+                os.close(self._wake)
+                self._alarm = -1
+
+    def _queue(self, message: memoryview | None) -> None:
+        self._queued.append(message)
+        if not self._reader_writes and self._write():
+            self._reader_writes = True
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._wake, b"!")
+
+    def _write(self) -> bool:
+        """Writes what flow control and the socket allow. True if the socket is the limit."""
+        try:
+            while True:
+                if not self._unwritten:
+                    self._frame()
+                    self._unwritten = self._http.data_to_send()
+                if not self._unwritten:
+                    return False
+                written = self.socket.send(self._unwritten, socket.MSG_NOSIGNAL)
+                self._unwritten = self._unwritten[written:]
+        except BlockingIOError:
+            return True
+        except (OSError, exceptions.ProtocolError):
+            # The reader comes to the same end, after whatever was said before it.
+            self._hung_up, self._unwritten = True, b""
+            self._queued.clear()
+            return False
+
+    def _frame(self) -> None:
+        if not self._queued:
+            return
+        message = self._queued[0]
+        if message is None:
+            self._queued.clear()
+            self._http.end_stream(_STREAM)
+            return
+        room = self._http.local_flow_control_window(_STREAM)
+        room = min(room, self._http.max_outbound_frame_size)
+        if room >= len(message):
+            self._queued.popleft()
+            self.backlog -= 1
+        elif room > 0:
+            self._queued[0] = message[room:]
+        else:
+            return
+        self._http.send_data(_STREAM, message[:room])
+
+    def _read(self) -> None:
+        try:
+            data: bytes | None = self.socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            data = None
+        except OSError:
+            data = b""
+        with self._lock:
+            try:
+                for event in self._http.receive_data(data) if data else ():
+                    self._handle(event)
+            except exceptions.ProtocolError as error:
+                data, self.details = b"", f"it does not speak gRPC ({error})"
+            self._ended |= data == b""
+            self._hung_up |= self._ended
+            self._reader_writes = not self._ended and self._write()
+
+    def _handle(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._unread += event.data
+            self._http.acknowledge_received_data(event.flow_controlled_length, _STREAM)
+        elif isinstance(event, events.ResponseReceived | events.TrailersReceived):
+            headers = {str(name): str(value) for name, value in event.headers}
+            if headers.get("grpc-status", "").isdecimal():
+                self.status = int(headers["grpc-status"])
+                self.details = unquote(headers.get("grpc-message", "it ended the stream"))
+        elif isinstance(
+            event, events.StreamEnded | events.StreamReset | events.ConnectionTerminated
+        ):
+            self._ended = True
+
+    def _next(self) -> bytes | None:
+        if len(self._unread) < _PREFIX.size:
+            return None
+        end = _PREFIX.size + _PREFIX.unpack_from(self._unread)[1]
+        if len(self._unread) < end:
+            return None
+        message = bytes(self._unread[_PREFIX.size : end])
+        del self._unread[:end]
+        return message

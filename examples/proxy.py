@@ -37,6 +37,9 @@ class Proxy:
     prefill: str
     decode: str
     socket: str
+    overlap: bool
+    #: Prefill's, as of its last reply.
+    identity: Json | None = None
     session: aiohttp.ClientSession = field(init=False)
 
     async def lifetime(self, _: web.Application) -> AsyncIterator[None]:
@@ -63,11 +66,14 @@ class Proxy:
             return error(502, f"an engine did not answer: {cause}")
 
     async def hand_off(self, request: web.Request, body: Json) -> web.StreamResponse:
-        short = params.for_prefill(body)
+        short, encoded = params.for_prefill(body), {}
         if self.encode and has_media(body):
             reply = await self.ask(self.encode, request, short | {"kv_transfer_params": None})
-            short["ec_transfer_params"] = reply.get("ec_transfer_params")
-        reply = await self.ask(self.prefill, request, short)
+            encoded["ec_transfer_params"] = reply.get("ec_transfer_params")
+        if self.overlap and self.identity:
+            short, long = params.for_both(body, self.identity)
+            return await self.at_once(request, short | encoded, long)
+        reply = await self.ask_prefill(request, short | encoded)
         answered = False
         try:
             response = await self.answer(request, params.for_decode(body, reply))
@@ -77,6 +83,31 @@ class Proxy:
             # Decode may never have seen the ticket. If it has, a second release does no harm.
             if not answered:
                 asyncio.get_running_loop().run_in_executor(None, self.release, reply)
+
+    async def at_once(self, request: web.Request, short: Json, long: Json) -> web.StreamResponse:
+        """Starts both engines. Hanging up on one aborts it, which ends its side of the handoff."""
+        prefill = asyncio.ensure_future(self.ask_prefill(request, short))
+        decode = asyncio.ensure_future(self.post(self.decode, request, long))
+        try:
+            await asyncio.wait([prefill, decode], return_when=asyncio.FIRST_COMPLETED)
+            if prefill.done():
+                # Raises prefill's refusal, of which decode would hear nothing.
+                prefill.result()
+            return await relay(request, await decode)
+        finally:
+            for task in (prefill, decode):
+                task.cancel()
+            first, reply = await asyncio.gather(prefill, decode, return_exceptions=True)
+            if isinstance(first, BaseException):
+                # Prefill may have restarted under another id. The next request finds out.
+                self.identity = None
+            if isinstance(reply, aiohttp.ClientResponse):
+                reply.close()
+
+    async def ask_prefill(self, request: web.Request, body: Json) -> Json:
+        reply = await self.ask(self.prefill, request, body)
+        self.identity = params.identity_of(reply) or self.identity
+        return reply
 
     def release(self, reply: Json) -> None:
         try:
@@ -97,18 +128,22 @@ class Proxy:
             return dict(await reply.json())
 
     async def answer(self, request: web.Request, body: Json) -> web.StreamResponse:
-        """Passes decode's reply on, piece by piece as it comes."""
         async with self.post(self.decode, request, body) as reply:
-            response = web.StreamResponse(status=reply.status)
-            response.content_type = reply.content_type
-            await response.prepare(request)
-            try:
-                async for piece in reply.content.iter_any():
-                    await response.write(piece)
-            except aiohttp.ClientError as cause:
-                # The status has gone out, so only a broken connection can tell the client.
-                raise ConnectionResetError("decode's reply broke off") from cause
-            return response
+            return await relay(request, reply)
+
+
+async def relay(request: web.Request, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+    """Passes decode's reply on, piece by piece as it comes."""
+    response = web.StreamResponse(status=reply.status)
+    response.content_type = reply.content_type
+    await response.prepare(request)
+    try:
+        async for piece in reply.content.iter_any():
+            await response.write(piece)
+    except aiohttp.ClientError as cause:
+        # The status has gone out, so only a broken connection can tell the client.
+        raise ConnectionResetError("decode's reply broke off") from cause
+    return response
 
 
 def has_media(body: Json) -> bool:
@@ -135,9 +170,10 @@ def main() -> None:
     parser.add_argument("--prefill", metavar="URL", required=True)
     parser.add_argument("--decode", metavar="URL", required=True)
     parser.add_argument("--socket", required=True, help="any sidecar's, to release tickets")
+    parser.add_argument("--overlap", action="store_true", help="start both engines at once")
     args = parser.parse_args()
 
-    proxy = Proxy(args.encode, args.prefill, args.decode, args.socket)
+    proxy = Proxy(args.encode, args.prefill, args.decode, args.socket, args.overlap)
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.cleanup_ctx.append(proxy.lifetime)
     app.router.add_get("/health", health)

@@ -7,15 +7,26 @@ returns a changed copy. Keys that are not known here are kept.
 from __future__ import annotations
 
 import copy
+import secrets
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar, overload
 
+from kvferry import dispatch
 from kvferry.admin import SocketPath, call
 from kvferry.events import BYPASS_REMOTE_PREFILL
 from kvferry.ticket import Ticket, encode_ticket
 from kvferry.v1 import worker_pb2
 
-__all__ = ["bypass", "for_decode", "for_prefill", "is_bypassed", "release", "ticket_of"]
+__all__ = [
+    "bypass",
+    "for_both",
+    "for_decode",
+    "for_prefill",
+    "identity_of",
+    "is_bypassed",
+    "release",
+    "ticket_of",
+]
 
 _KEY = "kv_transfer_params"
 _TO_PREFILL = {
@@ -74,6 +85,36 @@ def for_decode(request: Body | SamplingParams, reply: object) -> Any:
     return _with(request, _others(request) | (ticket_of(reply) or _LOCAL))
 
 
+def identity_of(reply: object) -> dict[str, Any] | None:
+    """What `for_both` needs to know of the engine that made a reply. None if it has no ticket.
+
+    It holds until that engine restarts under another id, so take it again from each reply.
+    """
+    body = (ticket_of(reply) or {}).get("kvferry")
+    if not isinstance(body, Mapping):
+        return None
+    engine_id, addresses = body.get("engine_id"), body.get("addresses")
+    if not isinstance(engine_id, str) or not isinstance(addresses, list):
+        return None
+    return dispatch.identity(engine_id, [str(address) for address in addresses])
+
+
+@overload
+def for_both(request: Body, identity: Body) -> tuple[dict[str, Any], dict[str, Any]]: ...
+@overload
+def for_both(request: Sampling, identity: Body) -> tuple[Sampling, Sampling]: ...
+def for_both(request: Any, identity: Body) -> Any:
+    """The requests for prefill and for decode, to be sent at once.
+
+    Each chunk of the prompt then moves while the next is computed. If either request fails, abort
+    the other: no call can release its ticket.
+    """
+    shared = {dispatch.REQUEST_ID: secrets.token_hex(16)}
+    short = for_prefill(request)
+    to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **identity, **shared}
+    return _with(short, _params(short) | shared), _with(request, _others(request) | to_decode)
+
+
 @overload
 def bypass(request: Body) -> dict[str, Any]: ...
 @overload
@@ -121,7 +162,7 @@ def _params(request: Body | SamplingParams) -> dict[str, Any]:
 
 def _others(request: Body | SamplingParams) -> dict[str, Any]:
     """The request's params, without any earlier handoff's."""
-    ours = (*_TO_PREFILL, "kvferry")
+    ours = (*_TO_PREFILL, *dispatch.identity("", []), dispatch.REQUEST_ID, "kvferry")
     return {key: value for key, value in _params(request).items() if key not in ours}
 
 

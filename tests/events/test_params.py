@@ -8,7 +8,7 @@ import pytest
 
 import kvferry
 from harness import Handoff
-from kvferry import params
+from kvferry import dispatch, params
 
 BYPASS = ["something-else", kvferry.BYPASS_REMOTE_PREFILL]
 TICKET = kvferry.new_ticket("prefill", ["127.0.0.1:1"], 40) | {"theirs": {"kept": 1}}
@@ -94,3 +94,22 @@ def test_a_request_is_marked_as_bypassed_and_keeps_the_mark(request_):
     assert params.is_bypassed(params.for_decode(params.bypass(request_), TICKET))
     assert params.is_bypassed({"annotations": BYPASS})
     assert not params.is_bypassed({"annotations": 7})
+
+
+def test_concurrent_requests_share_a_new_id_and_keep_no_earlier_handoff():
+    body = params.for_decode({"max_tokens": 9, "kv_transfer_params": {"trace": "t"}}, TICKET)
+    identity = params.identity_of({"kv_transfer_params": TICKET})
+    (prefill, decode), (again, _) = (params.for_both(body, identity) for _ in range(2))
+    assert (prefill["max_tokens"], decode["max_tokens"]) == (1, 9)
+    prefill, decode, again = (one["kv_transfer_params"] for one in (prefill, decode, again))
+    assert prefill["remote_request_id"] == decode["remote_request_id"] != again["remote_request_id"]
+    assert prefill["do_remote_decode"] and decode["do_remote_prefill"]
+    assert decode["trace"] == "t" and "kvferry" not in decode
+    ticket = dispatch.derived_ticket(decode, 40)["kvferry"]
+    assert ticket == TICKET["kvferry"] | {"id": ticket["id"], "derived": True}
+    assert (
+        "remote_request_id"
+        not in params.for_prefill({"kv_transfer_params": decode})["kv_transfer_params"]
+    )
+    for reply in (None, {}, {"kvferry": 7}, {"kvferry": {"engine_id": "e", "addresses": "x"}}):
+        assert params.identity_of(reply) is None

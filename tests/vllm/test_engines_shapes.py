@@ -6,12 +6,15 @@ float32, where a different order of additions moves a logprob by about 2e-6.
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rig import tiny
+from rig.engine import completion
 from rig.fleet import Tiny
 
 from harness import wait_for
+from kvferry import params
 
 TOLERANCE = 1e-3
 _seeds = itertools.count()
@@ -49,6 +52,21 @@ def check_handoff(prefill, decode, prompt, cached=0):
     assert distance(answer, own_prefill(decode, prompt)) < TOLERANCE
 
 
+def check_concurrent_handoff(prefill, decode):
+    identity = params.identity_of(ticket := prefill.prefill(prompt := new_prompt(2)))
+    decode.complete(prompt, ticket)
+    # One token has nothing to hand over, and the other takes three chunks.
+    for prompt in (new_prompt(1), new_prompt(700)):
+        before, bodies = decode.transferred(), params.for_both(completion(prompt), identity)
+        with ThreadPoolExecutor(2) as pool:
+            post = lambda engine, body: engine.http.post("/v1/completions", json=body)  # noqa: E731
+            _, answer = (
+                one.raise_for_status() for one in pool.map(post, (prefill, decode), bodies)
+            )
+        assert distance(answer.json(), own_prefill(decode, prompt)) < TOLERANCE
+        assert decode.transferred() - before == len(prompt) - 1
+
+
 def check_swap_is_noticed(prefill, decode, layer):
     prompt = new_prompt(193)
     ticket = prefill.prefill(prompt)
@@ -67,6 +85,7 @@ class TestWindow:
     def test_unequal_engines_hand_off(self, engines, prefill, decode):
         for length in WINDOW_LENGTHS:
             check_handoff(engines[prefill], engines[decode], new_prompt(length))
+        check_concurrent_handoff(engines[prefill], engines[decode])
 
     @pytest.mark.parametrize("cached", [64, 256])
     def test_a_prompt_partly_cached_on_decode_loads_the_rest(self, engines, cached):
@@ -104,6 +123,7 @@ class TestState:
     def test_unequal_engines_hand_off(self, engines, prefill, decode):
         for length in (2, 3, 129, 700):
             check_handoff(engines[prefill], engines[decode], new_prompt(length))
+        check_concurrent_handoff(engines[prefill], engines[decode])
 
     def test_swapping_two_heads_exceeds_the_tolerance(self, engines):
         check_swap_is_noticed(engines["tp1"], engines["tp2"], "model.layers.0.mixer")

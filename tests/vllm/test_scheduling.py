@@ -53,7 +53,7 @@ def prefill(producer, one, completed=True, beyond=0):
 
 
 def new_producer(caches):
-    return Producer(caches, "prefill", ["127.0.0.1:1"])
+    return Producer(caches, "prefill", ["127.0.0.1:1"], manager=None)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def caches(*specs, **settings):
         ({"extra": {"sockett": "s"}}, "sockett"),
         ({"extra": {"socket": "s", "model": 7}}, '"model"'),
         ({"extra": {"socket": "s", "attach_timeout": "soon"}}, "attach_timeout"),
+        ({"extra": {"socket": "s", "overlap": "no"}}, "overlap"),
         ({"device": "tpu"}, "tpu"),
         ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
         ({"pcp": 2}, "--prefill-context-parallel-size"),

@@ -23,6 +23,15 @@ class Offer:
     ticket: object
     prompt: Prompt
     blocks: Blocks
+    #: Set for a growing lease, whose ``request_id`` is not one of vLLM's.
+    ready_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Extend:
+    request_id: str
+    blocks: Blocks
+    ready_tokens: int
 
 
 @dataclass(frozen=True)
@@ -65,4 +74,4 @@ class Bypass:
     prompt: Prompt
 
 
-Command = Offer | Hold | Load | Cancel | Release | Bypass
+Command = Offer | Extend | Hold | Load | Cancel | Release | Bypass

@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.v1.request import Request, RequestStatus
@@ -49,6 +50,16 @@ class Attached(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     address: str
 
 
+@dataclass
+class Grown(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """Growing leases that have ended, each named once by each worker."""
+
+    names: list[str]
+
+    def aggregate(self, other: Grown) -> Grown:
+        return Grown(self.names + other.names)
+
+
 class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """Hands prompts from a prefill engine to a decode engine through kvferry sidecars."""
 
@@ -66,6 +77,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._producer: Producer | None = None
         self._worker: Worker | None = None
         self._invalid_blocks: set[int] = set()
+        self._grown: list[str] = []
         self._tap: Tap | None = None
 
     # What vLLM 0.35 asks of a connector. Earlier versions have none of these.
@@ -97,7 +109,13 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> None:
         if self._producer is None and self._settings.role != "kv_consumer":
             ranks = [metadata[stage_and_rank] for stage_and_rank in sorted(metadata)]
-            self._producer = Producer(self._caches, ranks[0].engine_id, [r.address for r in ranks])
+            self._producer = Producer(
+                self._caches,
+                ranks[0].engine_id,
+                [rank.address for rank in ranks],
+                self._kv_cache_manager,
+                self._settings.overlap,
+            )
 
     def on_new_request(self, request: Request) -> None:
         if self._producer is not None:
@@ -124,12 +142,24 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer.give_up(request)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        offers = self._producer.take_commands() if self._producer else []
-        return Step(offers + self._consumer.take_commands())
+        if self._producer is None:
+            return Step(self._consumer.take_commands())
+        preempted = scheduler_output.preempted_req_ids or ()
+        self._producer.growing.step(scheduler_output.num_scheduled_tokens, preempted)
+        return Step(self._producer.take_commands() + self._consumer.take_commands())
+
+    def has_pending_push_work(self) -> bool:
+        return self._producer is not None and self._producer.growing.busy
+
+    def has_pending_block_frees(self) -> bool:
+        return self._producer is not None and self._producer.growing.frees_blocks_soon
 
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.finished_recving or ():
             self._consumer.load_ended(request_id)
+        grown = connector_output.kv_connector_worker_meta
+        if self._producer is not None and isinstance(grown, Grown):
+            self._producer.growing.ended(grown.names)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: Blocks
@@ -171,6 +201,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             return KVConnectorTransferResults()
         ends = self._worker.poll()
         self._invalid_blocks |= ends.invalid_blocks
+        self._grown += ends.grown
         return KVConnectorTransferResults(
             finished_sending=ends.released,
             finished_recving=ends.received,
@@ -180,6 +211,10 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_block_ids_with_load_errors(self) -> set[int]:
         invalid, self._invalid_blocks = self._invalid_blocks, set()
         return invalid
+
+    def build_connector_worker_meta(self) -> Grown | None:
+        names, self._grown = self._grown, []
+        return Grown(names) if names else None
 
     def get_kv_connector_stats(self) -> Stats | None:
         return self._worker.stats.take() if self._worker else None

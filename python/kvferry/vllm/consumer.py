@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from kvferry import dispatch
 from kvferry.params import is_bypassed
-from kvferry.ticket import ticket_id, ticket_tokens
+from kvferry.ticket import Ticket, ticket_id, ticket_tokens
 from kvferry.vllm.commands import Blocks, Bypass, Cancel, Command, Hold, Load, Prompt, Release
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.requests import Kin, asks_for, prompt_of
+from kvferry.vllm.requests import Kin, asks_for, handoff_tokens, prompt_of
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -50,13 +51,12 @@ class Consumer:
         has_ticket = asks_for(request, "do_remote_prefill")
         if not has_ticket and not bypassed:
             return
-        # Routers put other things beside the ticket, even the whole prompt.
-        ticket = {"kvferry": request.kv_transfer_params.get("kvferry")} if has_ticket else None
+        ticket = self._ticket(request) if has_ticket else None
         if request.abort_immediately:
             self._rejected(ticket)
             return
         kin = Kin.of(request.request_id)
-        if kin.child or kin.prompt_index:
+        if kin.child or kin.prompt_index or (ticket is None and not bypassed):
             _mark_local(request)
             return
         prompt = prompt_of(request, ticket_tokens(ticket) or 0)
@@ -70,6 +70,17 @@ class Consumer:
         if len(self._seen) > _MAX_SEEN:
             self._seen.popitem(last=False)
 
+    def _ticket(self, request: Request) -> Ticket | None:
+        """None if the dispatch is concurrent, and prefill hands nothing of this prompt over."""
+        params = request.kv_transfer_params
+        if "kvferry" not in params and dispatch.asked_id(params):
+            tokens = handoff_tokens(request, self._caches)
+            if not tokens:
+                return None
+            params = dispatch.derived_ticket(params, tokens) or params
+        # Routers put other things beside the ticket, even the whole prompt.
+        return {"kvferry": params.get("kvferry")}
+
     def _rejected(self, ticket: object) -> None:
         """vLLM sends a stand-in, without the prompt, for each request that ends in an error.
 
@@ -78,7 +89,7 @@ class Consumer:
         key = hash(ticket_id(ticket))
         if key in self._seen:
             del self._seen[key]
-        else:
+        elif ticket is not None:
             self._commands.append(Release(ticket, None))
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:

@@ -6,6 +6,7 @@ one that is not known here is refused rather than guessed at.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,11 @@ class Caches:
     @property
     def keeps_every_token(self) -> bool:
         return all(group.kind == "full" for group in self.groups)
+
+    @property
+    def common_span(self) -> int:
+        """The fewest tokens that fill whole blocks in every full-attention group."""
+        return math.lcm(*(group.span for group in self.groups if group.kind == "full"))
 
     @property
     def keeps_prefix(self) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from kvferry.vllm.commands import Prompt
+from kvferry.vllm.groups import Caches
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -70,15 +71,21 @@ def prompt_of(request: Request, num_tokens: int) -> Prompt:
     return Prompt(request.all_token_ids[:num_tokens], encoded)
 
 
-def stop_after(request: Request, num_tokens: int) -> bool:
-    """Makes the engine compute exactly ``num_tokens`` of the prompt. False if it cannot."""
+def handoff_tokens(request: Request, caches: Caches) -> int:
+    """How many tokens prefill hands over, or 0 for none. Decode can work it out as well."""
+    tokens: int = max(0, request.num_prompt_tokens - caches.tokens_left_to_decode)
+    if caches.keeps_every_token:
+        return tokens
+    # A window or a state describes one point in the prompt, so prefill must be able to stop there.
     wants_every_token = request.sampling_params.prompt_logprobs is not None
     cuts_media = any(
-        item.mm_position.offset + item.mm_position.length > num_tokens
-        for item in request.mm_features
+        item.mm_position.offset + item.mm_position.length > tokens for item in request.mm_features
     )
-    if wants_every_token or cuts_media:
-        return False
+    return 0 if wants_every_token or cuts_media else tokens
+
+
+def stop_after(request: Request, num_tokens: int) -> None:
+    """Makes the engine compute exactly ``num_tokens`` of the prompt."""
     for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
         if (value := getattr(request, name)) is not None:
             setattr(request, name, value[:num_tokens])
@@ -88,4 +95,3 @@ def stop_after(request: Request, num_tokens: int) -> bool:
     # A hash may cover the tokens that were cut.
     request.block_hashes.clear()
     request.update_block_hashes()
-    return True

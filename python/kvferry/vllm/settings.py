@@ -12,7 +12,7 @@ from kvferry.errors import Error
 from kvferry.events import Events
 from kvferry.vllm.events import read_events
 
-_KEYS = ("socket", "model", "attach_timeout", "events")
+_KEYS = ("socket", "model", "attach_timeout", "events", "overlap")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Settings:
     role: str
     on_load_failure: str
     events: Events | None = None
+    overlap: bool = True
 
 
 def read_settings(vllm_config: Any) -> Settings:
@@ -43,9 +44,12 @@ def read_settings(vllm_config: Any) -> Settings:
     timeout = extra.get("attach_timeout", 60)
     if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
         raise Error(f'"attach_timeout" is {timeout!r}; it must be a number of seconds')
+    overlap = extra.get("overlap", True)
+    if not isinstance(overlap, bool):
+        raise Error(f'"overlap" is {overlap!r}; it must be true or false')
     role, policy = transfer.kv_role, transfer.kv_load_failure_policy
     events = read_events(vllm_config, extra.get("events"), socket)
-    return Settings(socket, model, timeout, role, policy, events)
+    return Settings(socket, model, timeout, role, policy, events, overlap)
 
 
 def _refuse_unsupported(vllm_config: Any) -> None:

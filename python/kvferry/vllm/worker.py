@@ -15,7 +15,17 @@ from kvferry.errors import Error
 from kvferry.events import BYPASS_REMOTE_PREFILL
 from kvferry.outcome import Outcome, pending_outcome
 from kvferry.rank import Rank
-from kvferry.vllm.commands import Blocks, Bypass, Cancel, Command, Hold, Load, Offer, Release
+from kvferry.vllm.commands import (
+    Blocks,
+    Bypass,
+    Cancel,
+    Command,
+    Extend,
+    Hold,
+    Load,
+    Offer,
+    Release,
+)
 from kvferry.vllm.groups import CacheGroup, Caches
 from kvferry.vllm.stats import Recorder
 
@@ -25,6 +35,8 @@ logger = logging.getLogger("vllm.kvferry")
 _LEVELS = {"cancelled": logging.INFO, "recompute": logging.WARNING}
 
 Fence = Callable[[], bool]
+#: Commands that keep their order, behind the device's work.
+Fenced = Offer | Extend | Load | Cancel
 
 
 @dataclass
@@ -32,6 +44,8 @@ class Ends:
     """Request ids, and the blocks that a broken load left unwritten."""
 
     released: set[str] = field(default_factory=set)
+    #: Growing leases, of which vLLM itself must not hear.
+    grown: set[str] = field(default_factory=set)
     #: Every load that has ended, well or not.
     received: set[str] = field(default_factory=set)
     #: Loads of which nothing can be used.
@@ -49,9 +63,10 @@ class Worker:
         self._caches = caches
         self._sources = sources
         self._fence = fence
-        self._fenced: deque[tuple[Fence, list[Offer | Load | Cancel]]] = deque()
+        self._fenced: deque[tuple[Fence, list[Fenced]]] = deque()
         self._loads: dict[str, tuple[Load, Future[Outcome]]] = {}
         self._refused: set[str] = set()
+        self._growing: set[str] = set()
         self._routes: set[tuple[str | None, str | None]] = set()
 
     def submit(self, commands: Sequence[Command]) -> None:
@@ -59,7 +74,7 @@ class Worker:
 
         The device may still be writing blocks to be offered, or zeroing ones to be loaded.
         """
-        ordered: list[Offer | Load | Cancel] = []
+        ordered: list[Fenced] = []
         for command in commands:
             # An idle engine takes no further step, so what touches no page must not wait for one.
             if isinstance(command, Hold):
@@ -86,6 +101,9 @@ class Worker:
             self.stats.lease_ended(lease.cause)
             if lease.cause not in ("loaded", "released"):
                 logger.warning("kvferry: the lease of %r ended: %s", lease.request_id, lease.cause)
+        ends.grown = ends.released & self._growing
+        ends.released -= ends.grown
+        self._growing -= ends.grown
         for request_id in [name for name, (_, future) in self._loads.items() if future.done()]:
             load, future = self._loads.pop(request_id)
             self._report(load, future.result(), ends)
@@ -99,6 +117,8 @@ class Worker:
             for command in self._fenced.popleft()[1]:
                 if isinstance(command, Offer):
                     self._offer(command)
+                elif isinstance(command, Extend):
+                    self._extend(command)
                 elif isinstance(command, Load):
                     self._load(command)
                 else:
@@ -109,12 +129,27 @@ class Worker:
 
     def _offer(self, offer: Offer) -> None:
         prompt, lists = offer.prompt, self._lists(offer.blocks)
+        if offer.ready_tokens is not None:
+            self._growing.add(offer.request_id)
         try:
-            self.rank.offer(offer.request_id, offer.ticket, lists, prompt.token_ids, prompt.context)
+            self.rank.offer(
+                offer.request_id,
+                offer.ticket,
+                lists,
+                prompt.token_ids,
+                prompt.context,
+                offer.ready_tokens,
+            )
         except Error as error:
             logger.error("kvferry: cannot offer %r: %s", offer.request_id, error)
             self._refused.add(offer.request_id)
-            self.rank.release(offer.ticket)
+            self._release(Release(offer.ticket, prompt))
+
+    def _extend(self, extend: Extend) -> None:
+        try:
+            self.rank.extend(extend.request_id, self._lists(extend.blocks), extend.ready_tokens)
+        except Error as error:
+            logger.error("kvferry: the lease of %r cannot grow: %s", extend.request_id, error)
 
     def _load(self, load: Load) -> None:
         prompt, lists = load.prompt, self._lists(load.blocks)

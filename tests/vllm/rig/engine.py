@@ -66,15 +66,18 @@ class Engine:
         self, model: Path, log: Path, env: Mapping[str, str] | None = None, **flags: object
     ) -> None:
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self._log = log
         command = [str(Path(sys.prefix) / "bin/vllm"), "serve", str(model), f"--port={self.port}"]
         chosen = _DEFAULTS | {name.replace("_", "-"): value for name, value in flags.items()}
         for name, value in chosen.items():
             text = json.dumps(value) if isinstance(value, dict) else str(value)
             if value is not None:
                 command += [f"--{name}"] if value is True else [f"--{name}", text]
+        self._start(command, log, env)
+
+    def _start(self, command: list[str], log: Path, env: Mapping[str, str] | None) -> None:
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self._log = log
         environment = {**os.environ, **_ENVIRONMENT, **(env or {})}
         # Without cached bytecode, each of an engine's processes compiles all of vLLM again.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -152,6 +155,17 @@ class Engine:
     def prefill(self, prompt: Sequence[object], **fields: object) -> Any:
         """The ticket for a prompt, asked for as a router would."""
         return self.complete(prompt, TO_PREFILL, max_tokens=1, **fields)["kv_transfer_params"]
+
+
+class Router(Engine):
+    """vllm-router in front of one prefill and one decode engine."""
+
+    def __init__(self, prefill: Engine, decode: Engine, log: Path) -> None:
+        self.port = free_port()
+        command = [str(Path(sys.prefix) / "bin/vllm-router"), "--vllm-pd-disaggregation"]
+        command += ["--host=127.0.0.1", f"--port={self.port}", "--worker-startup-check-interval=1"]
+        command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+        self._start([*command, "--prefill", prefill.url, "--decode", decode.url], log, None)
 
 
 def completion(prompt: object, ticket: object = None, **fields: object) -> Json:

@@ -1,5 +1,7 @@
 """Methods added to vLLM's workers by ``--worker-extension-cls``, called by ``/collective_rpc``."""
 
+import time
+from pathlib import Path
 from typing import Any
 
 
@@ -16,6 +18,16 @@ class Extension:
         heads = cache[-1] if isinstance(cache, tuple) else cache
         with torch.inference_mode():
             heads[:, [0, 1]] = heads[:, [1, 0]]
+
+    def obey(self, path: str) -> None:
+        """From now on, no token is computed at or past the position that the file holds, if any."""
+
+        def wait(_: Any, args: Any, kwargs: Any) -> None:
+            last = int(kwargs["positions"].max())
+            while (limit := Path(path).read_text()) and last >= int(limit):
+                time.sleep(0.01)
+
+        self.model_runner.model.register_forward_pre_hook(wait, with_kwargs=True)
 
     def warm_up(self) -> None:
         """vLLM for CPU skips this in eager mode, but pipeline stages get their buffers from it."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import Cluster, wait_for
 from rig import tiny
-from rig.engine import SMOL, Engine, completion, kvferry_config
+from rig.engine import SMOL, Engine, Router, completion, kvferry_config
 from rig.prompts import logprobs, new_prompt, same_start
 
 #: vLLM's block size on CPU.
@@ -15,6 +15,7 @@ BLOCK = 128
 LONG_TTL = "5m"
 # Runs a one-rank engine's worker inside its core process, which starts sooner.
 _NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+_EXTENDED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
 
 
 class Fleet:
@@ -53,16 +54,16 @@ class Tiny(Fleet):
     def __init__(self, stack, folder, kind, shapes, **flags):
         super().__init__(stack, folder)
         model = tiny.save(kind, folder / "model")
-        env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
         for name, shape in shapes.items():
             sidecar = self.cluster.sidecar(lease_ttl=LONG_TTL)
             self.add(
                 name,
                 model,
-                env if shape else env | _NO_WORKER_PROCESS,
+                _EXTENDED if shape else _EXTENDED | _NO_WORKER_PROCESS,
                 kv_transfer_config=kvferry_config("kv_both", sidecar.socket, "fail"),
                 skip_tokenizer_init=True,
                 dtype="float32",
+                max_num_batched_tokens=256,
                 kv_cache_memory_bytes=32 << 20,
                 worker_extension_cls="rig.extension.Extension",
                 **shape | flags,
@@ -97,7 +98,7 @@ class Reference:
 
 
 class Smol(Fleet):
-    """SmolLM2 on a prefill engine, a decode engine for each policy, and one with no connector."""
+    """SmolLM2: two prefill engines, a decode engine for each policy, and one with no connector."""
 
     # Few enough that a test can fill a decode engine's batch, or its cache.
     _SEQUENCES, _BLOCKS = 4, 12
@@ -117,18 +118,31 @@ class Smol(Fleet):
         self.prefill = add("prefill", None, "kv_producer", self.producer_sidecar)
         small = {"max_num_seqs": self._SEQUENCES, "num_gpu_blocks_override": self._BLOCKS}
         small |= {"max_model_len": 1024, "enable_logging_iteration_details": True}
+        self.chunked = add(
+            "chunked",
+            _EXTENDED | _NO_WORKER_PROCESS,
+            "kv_producer",
+            self.producer_sidecar,
+            **small | {"num_gpu_blocks_override": 8, "max_model_len": 7 * BLOCK},
+            max_num_batched_tokens=BLOCK,
+            no_scheduler_reserve_full_isl=True,
+            worker_extension_cls="rig.extension.Extension",
+        )
         consumer = "kv_consumer", self.consumer_sidecar
         self.decode = {
             "fail": add("fail", None, *consumer, **small),
             "recompute": add("recompute", _NO_WORKER_PROCESS, *consumer, "recompute", **small),
         }
         self.single = self.add("single", SMOL, _NO_WORKER_PROCESS, dtype="bfloat16")
-        for engine in (self.prefill, *self.decode.values()):
+        for engine in (self.prefill, self.chunked, *self.decode.values()):
             engine.wait_for_log("kvferry: attaching")
         self.producer_sidecar.flags = self._usual
         self.producer_sidecar.start()
         self.consumer_sidecar.start()
         self.wait_ready()
+        self._limit = folder / "limit"
+        self._limit.write_text("")
+        self.chunked.call_workers("obey", str(self._limit))
 
     def reset(self):
         """Undoes what a test did to the sidecars."""
@@ -141,7 +155,7 @@ class Smol(Fleet):
 
     def restart_producer_sidecar(self, **flags):
         self.producer_sidecar.flags = self._usual | flags
-        self._restart(self.producer_sidecar, ranks=1)
+        self._restart(self.producer_sidecar, ranks=2)
 
     def restart_consumer_sidecar(self):
         self._restart(self.consumer_sidecar, ranks=len(self.decode))
@@ -182,10 +196,28 @@ class Smol(Fleet):
     @contextmanager
     def occupied(self, decode):
         """Fills a decode engine's batch, so that other requests queue."""
-        body = completion(new_prompt(8), n=self._SEQUENCES, temperature=1, max_tokens=1000)
+        body = completion(new_prompt(8), n=self._SEQUENCES, temperature=1, max_tokens=800)
         with decode.sending(body):
             wait_for(lambda: decode.metric("num_requests_running") == self._SEQUENCES)
             yield
+
+    @contextmanager
+    def stopping_at(self, position):
+        """The chunked prefill engine waits inside the step that would compute this position."""
+        self._limit.write_text(str(position))
+        try:
+            yield
+        finally:
+            self._limit.write_text("")
+
+    @contextmanager
+    def router(self, prefill, decode):
+        router = Router(prefill, decode, self._folder / "router.log")
+        try:
+            router.wait_ready()
+            yield router
+        finally:
+            router.kill()
 
     @contextmanager
     def holding_back(self, prompt):

@@ -1,0 +1,55 @@
+"""Concurrent dispatch: a router starts prefill and decode at once, with no ticket to pass on.
+
+It keeps the prefill engine's *identity* from an earlier reply, and gives decode that and the
+request's id. Each engine then derives the same ticket. The keys are those that vllm-router keeps.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvferry.ticket import Ticket, new_ticket
+
+REQUEST_ID = "remote_request_id"
+# vllm-router tells prefill the id only as X-Request-Id, which an engine wraps in text of its own.
+_ROUTERS_ID = re.compile(r"___prefill_addr_.{0,1024}___decode_addr_.{0,1024}_[0-9a-f]{32}")
+_MAX_ID_CHARS = 4096
+
+
+def identity(engine_id: str, addresses: Sequence[str]) -> dict[str, Any]:
+    """What a reply must have for vllm-router to dispatch later requests concurrently."""
+    return {
+        "transfer_mode": "push",
+        "remote_engine_id": engine_id,
+        # The router keeps no list, and an engine's ranks may be behind several sidecars.
+        "remote_host": ",".join(addresses),
+        # Not read, but the router insists on one.
+        "remote_port": 0,
+        "tp_size": len(addresses),
+    }
+
+
+def asked_id(params: object) -> str | None:
+    """The id that a request's params give for deriving its ticket."""
+    value = params.get(REQUEST_ID) if isinstance(params, Mapping) else None
+    return value if isinstance(value, str) and value else None
+
+
+def routers_id(request_id: str) -> str | None:
+    """vllm-router's id, if it is inside an engine's."""
+    found = _ROUTERS_ID.search(request_id[:_MAX_ID_CHARS])
+    return found[0] if found else None
+
+
+def derived_ticket(params: Mapping[str, Any], num_tokens: int) -> Ticket | None:
+    """The ticket that decode's params stand for. The sidecar checks what is in it."""
+    shared, engine_id, hosts = (
+        asked_id(params),
+        params.get("remote_engine_id"),
+        params.get("remote_host"),
+    )
+    if shared is None or not isinstance(engine_id, str) or not isinstance(hosts, str):
+        return None
+    return new_ticket(engine_id, hosts.split(","), num_tokens, derive_from=shared)

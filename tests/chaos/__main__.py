@@ -24,6 +24,7 @@ except BaseException:
     os._exit(1)
 os._exit(0)
 """
+ROUTES = ["nixl-tcp", "nixl-shm", "tcp"]
 TIMED = {
     "kill sidecar": "from kill to outcome",
     "freeze sidecar": "from freeze to outcome, less --stall-timeout",
@@ -45,7 +46,7 @@ def check_namespaces():
         )
 
 
-def start(folder, transport, faults, seed):
+def start(folder, route, faults, seed):
     env = {
         **os.environ,
         "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'tests'}",
@@ -53,8 +54,8 @@ def start(folder, transport, faults, seed):
         "OPENBLAS_NUM_THREADS": "1",
         "TMPDIR": folder,
     }
-    command = [sys.executable, "-c", INSIDE, folder, transport, str(faults), str(seed)]
-    with Path(folder, f"{transport}-faults.log").open("w") as log:
+    command = [sys.executable, "-c", INSIDE, folder, route, str(faults), str(seed)]
+    with Path(folder, f"{route}-faults.log").open("w") as log:
         return subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *ISOLATE, *command],
             env=env,
@@ -63,13 +64,13 @@ def start(folder, transport, faults, seed):
         )
 
 
-def show(transport, report):
+def show(route, report):
     def tally(counts, prefix=""):
         found = sorted((name, n) for name, n in counts.items() if name.startswith(prefix))
         return ", ".join(f"{name.removeprefix(prefix)} {n}" for name, n in found)
 
     counts, footprints = report["counts"], report["footprints"]
-    print(f"{transport}: {sum(report['faults'].values())} faults in {report['seconds']:.0f} s")
+    print(f"{route}: {sum(report['faults'].values())} faults in {report['seconds']:.0f} s")
     print(f"  faults: {tally(report['faults'])}")
     print(f"  loads: {tally(counts, 'load ')}")
     print(f"  leases: {tally(counts, 'lease ')}")
@@ -89,22 +90,22 @@ def show(transport, report):
 
 def main():
     parser = argparse.ArgumentParser(prog="python tests/chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000, help="shared among the transports")
-    parser.add_argument("--transport", choices=["nixl", "tcp"], help="by default both, at once")
+    parser.add_argument("--faults", type=int, default=1000, help="shared among the routes")
+    parser.add_argument("--route", choices=ROUTES, help="by default all, at once")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 30))
     options = parser.parse_args()
     check_namespaces()
-    transports = [options.transport] if options.transport else ["nixl", "tcp"]
-    folder, each = tempfile.mkdtemp(prefix="kvf-chaos-"), -(-options.faults // len(transports))
+    routes = [options.route] if options.route else ROUTES
+    folder, each = tempfile.mkdtemp(prefix="kvf-chaos-"), -(-options.faults // len(routes))
     print(f"seed {options.seed}; the logs are in {folder}, and stay if the run fails", flush=True)
-    runs = {name: start(folder, name, each, options.seed) for name in transports}
-    for transport, run in runs.items():
+    runs = {name: start(folder, name, each, options.seed) for name in routes}
+    for route, run in runs.items():
         report, _ = run.communicate()
         if run.returncode == 0:
-            show(transport, json.loads(report))
+            show(route, json.loads(report))
         else:
-            log = Path(folder, f"{transport}-faults.log").read_text()
-            print(f"{transport}: FAILED\n{log[-4000:]}")
+            log = Path(folder, f"{route}-faults.log").read_text()
+            print(f"{route}: FAILED\n{log[-4000:]}")
         sys.stdout.flush()
     if any(run.returncode for run in runs.values()):
         sys.exit(1)

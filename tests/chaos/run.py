@@ -1,4 +1,4 @@
-"""One chaos run on one transport: three nodes, each a sidecar with a producer and a consumer.
+"""One chaos run on one route: three nodes, each a sidecar with a producer and a consumer.
 
 It prints its report as JSON, or fails at the first broken promise.
 """
@@ -19,6 +19,8 @@ from harness import Sidecar
 
 # Unequal, so that a patient consumer's read can outlast an impatient producer's loan of a slot.
 STALL_SECONDS = (0.9, 0.3, 0.3)
+#: Each kind of cluster, with its transport and fabric. NIXL writes over tcp, and reads over shm.
+ROUTES = {"nixl-tcp": ("nixl", "tcp"), "nixl-shm": ("nixl", "shm"), "tcp": ("tcp", "tcp")}
 #: Its sidecar is never killed, so whatever leaks piles up there.
 SURVIVOR = 0
 CHECKPOINT_EVERY = 50
@@ -27,13 +29,14 @@ SPARE_DESCRIPTORS = 48
 
 
 class Node:
-    def __init__(self, host, folder, transport):
+    def __init__(self, host, folder, route):
         self.host, self.index, self.stall = host, host.index, STALL_SECONDS[host.index]
+        transport, fabric = ROUTES[route]
         self.sidecar = Sidecar(
             folder,
-            f"{transport}-{host.index}",
+            f"{route}-{host.index}",
             prefix=host.prefix,
-            env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "fabric"},
+            env={"UCX_TLS": "tcp,cma" if fabric == "shm" else "tcp", "UCX_NET_DEVICES": "fabric"},
             listen=f"{host.ip}:7400",
             peer_allow=network.NETWORK,
             transport=transport,
@@ -61,12 +64,12 @@ class Node:
 
 
 class Run:
-    def __init__(self, folder, transport, seed):
+    def __init__(self, folder, route, seed):
         self.rng = random.Random(seed)
-        self.nodes = [Node(host, folder, transport) for host in network.build(len(STALL_SECONDS))]
-        self.traffic = Traffic(self.nodes, transport, random.Random(seed + 1))
+        self.nodes = [Node(host, folder, route) for host in network.build(len(STALL_SECONDS))]
+        self.traffic = Traffic(self.nodes, ROUTES[route], random.Random(seed + 1))
         self.kinds = ["kill sidecar", "freeze sidecar", "partition", "kill engine", "freeze engine"]
-        self.kinds += ["cut fabric"] * 2 * (transport == "nixl")
+        self.kinds += ["cut fabric"] * 2 * (route != "tcp")
         self.faults, self.seconds, self.footprints = Counter(), defaultdict(list), []
 
     @contextmanager
@@ -192,8 +195,8 @@ class Run:
         }
 
 
-def main(folder, transport, faults, seed):
-    run = Run(folder, transport, int(seed))
+def main(folder, route, faults, seed):
+    run = Run(folder, route, int(seed))
     try:
         print(json.dumps(run.run(int(faults))), flush=True)
     except BaseException:

@@ -74,8 +74,8 @@ class Lane:
 
 
 class Traffic:
-    def __init__(self, nodes, transport, rng):
-        self.transport, self.rng = transport, rng
+    def __init__(self, nodes, route, rng):
+        self.route, self.rng = route, rng
         self.engines = [one for node in nodes for one in (node.producer, node.consumer)]
         self.lanes = [
             Lane(source.producer, target.consumer)
@@ -165,7 +165,7 @@ class Traffic:
         self.counts["tokens checked"] += outcome.valid_tokens - job.cached
         self.counts["intact prefixes"] += job.cached < outcome.valid_tokens < job.tokens
         local = lane.producer.node is lane.consumer.node
-        route = ("local", "memory") if local else (self.transport, "tcp")
+        route = ("local", "memory") if local else self.route
         if outcome.transport and (outcome.transport, outcome.fabric) != route:
             self.violation = f"a load that should go by {route} ended as {outcome}"
         if len(request.outcomes) < lane.consumer.tp_size:

@@ -15,6 +15,8 @@ from kvferry.pool import HostRegion, Region
 
 # A storage moves in pieces of this size, so that the move needs no more memory than that.
 _PIECE_BYTES = 64 << 20
+# Linux passes no more file descriptors than this in one packet.
+_MAX_HOST_REGIONS = 253
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,16 @@ def share(tensors: Sequence[torch.Tensor]) -> tuple[list[Region], list[Placement
     return list(regions), [_place(t, *start) for t, start in zip(tensors, starts, strict=True)]
 
 
-def fence(device: torch.device) -> Callable[[], bool]:
+def fence(device: torch.device, stream: torch.cuda.Stream | None = None) -> Callable[[], bool]:
     """A test, which never blocks, of whether the work queued on ``device`` so far has finished.
 
-    The sidecar is outside the engine's streams, so an offer or a load must wait for it.
+    It covers ``stream``, by default the current one. The sidecar is outside the engine's streams,
+    so an offer or a load must wait for it.
     """
     if device.type != "cuda":
         return lambda: True
     event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(device))
+    event.record(torch.cuda.current_stream(device) if stream is None else stream)
     return lambda: bool(event.query())
 
 
@@ -66,6 +69,12 @@ def _place(tensor: torch.Tensor, region: int, offset: int) -> Placement:
 
 
 def _host_regions(tensors: Sequence[torch.Tensor]) -> tuple[list[Region], list[tuple[int, int]]]:
+    storages = len({tensor.untyped_storage().data_ptr() for tensor in tensors})
+    if storages > _MAX_HOST_REGIONS:
+        raise Error(
+            f"this CPU pool is in {storages} allocations, but at most {_MAX_HOST_REGIONS} can be "
+            "shared; split the model into pipeline stages"
+        )
     regions: list[Region] = []
     moved: dict[int, int] = {}
     starts = []

@@ -1,0 +1,118 @@
+"""Attaching a running SGLang scheduler, with its own KV memory, to the sidecar."""
+
+from __future__ import annotations
+
+import secrets
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.utils.network import NetworkAddress
+
+from kvferry import tensors
+from kvferry.adapters import name_weights
+from kvferry.errors import Error
+from kvferry.rank import attach
+from kvferry.sglang import directory
+from kvferry.sglang.auxiliary import Auxiliary
+from kvferry.sglang.events import events_of
+from kvferry.sglang.layout import Shard, share_pool
+from kvferry.sglang.log import logger
+from kvferry.sglang.manager import Manager
+from kvferry.sglang.rooms import Rooms
+from kvferry.sglang.settings import Settings
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def attach_scheduler(scheduler: Any, settings: Settings) -> Manager:
+    """Every rank of an engine calls this at the same point of its start."""
+    parallel, config = runtime_context.get_parallel(), scheduler.model_config
+    mode, runner = scheduler.disaggregation_mode.value, scheduler.tp_worker.model_runner
+    if config.is_encoder_decoder or not scheduler.is_generation:
+        raise Error("kvferry hands prompts to a decode engine, so it needs a decoder-only model")
+    auxiliary = Auxiliary(scheduler.disagg_metadata_buffers, config.vocab_size)
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    shard = Shard(
+        layers=config.num_attention_layers,
+        kv_heads=config.get_total_num_kv_heads(),
+        tp_rank=parallel.attn_tp_rank,
+        tp_size=parallel.attn_tp_size,
+        pp_rank=parallel.pp_rank,
+        pp_size=parallel.pp_size,
+    )
+    regions, layout = share_pool(pool, shard)
+
+    index, count = _place_of_replica(parallel)
+    world = parallel.world_group
+    # A restarted engine has another id, so nothing that its predecessor left can meet it.
+    start, bootstrap = world.broadcast_object((secrets.token_hex(6), _bootstrap_address()), src=0)
+    engine_id, model = f"sglang-{mode}-{start}-{index}", settings.model or _name_weights(config)
+    logger.info("kvferry: attaching to the sidecar at %s", settings.socket)
+    rank = attach(
+        settings.socket,
+        engine_id=engine_id,
+        role="kv_producer" if mode == "prefill" else "kv_consumer",
+        model=model,
+        layout=layout,
+        regions=regions,
+        events=events_of(scheduler),
+        timeout=settings.attach_timeout,
+    )
+    ranks = sorted(_gather(world.cpu_group, (index, layout.rank, rank.address)))
+    replica = directory.Replica(engine_id, [address for of, _, address in ranks if of == index])
+    if mode == "prefill" and layout.rank == 0:
+        directory.register(bootstrap, replica, index, count, settings.attach_timeout)
+    logger.info(
+        "kvferry: attached rank %d of %d as %s for the model %r",
+        layout.rank,
+        layout.num_ranks,
+        engine_id,
+        model,
+    )
+    # Only these two loops run their passes on a stream of their own.
+    stream = runner.forward_stream if scheduler.enable_overlap or shard.pp_size > 1 else None
+    lora = getattr(runner, "lora_manager", None)
+    return Manager(
+        rank=rank,
+        page_size=pool.page_size,
+        rooms=Rooms(lora.lora_refs if lora else {}),
+        auxiliary=auxiliary,
+        fence=partial(tensors.fence, torch.device(pool.device), stream),
+        gather=partial(_gather, parallel.attn_tp_group.cpu_group),
+        replica=replica,
+        replica_index=index,
+        replica_count=count,
+        pipelined=shard.pp_size > 1,
+        overlapped=scheduler.enable_overlap,
+    )
+
+
+def _place_of_replica(parallel: Any) -> tuple[int, int]:
+    if parallel.attn_dp_size > 1:
+        return parallel.attn_dp_rank, parallel.attn_dp_size
+    return parallel.dp_rank or 0, parallel.dp_size
+
+
+def _bootstrap_address() -> str:
+    """Where this engine's ranks reach its bootstrap port, which is on its first machine."""
+    host, first = runtime_context.get_serving().host, runtime_context.get_parallel().dist_init_addr
+    if host in _LOOPBACK:
+        host = NetworkAddress.parse(first).host if first else _LOOPBACK[host]
+    port = runtime_context.get_disagg().disaggregation_bootstrap_port
+    return str(NetworkAddress(host, port).to_host_port_str())
+
+
+def _name_weights(config: Any) -> str:
+    # A model in object storage is copied to a folder with a random name, which is then its path.
+    source = getattr(config, "model_weights", None) or config.model_path
+    rope = getattr(config.hf_text_config, "rope_parameters", None)
+    return name_weights(str(source), config.revision, config.quantization, rope)
+
+
+def _gather(group: Any, value: Any) -> list[Any]:
+    values = [value] * torch.distributed.get_world_size(group)
+    if len(values) > 1:
+        torch.distributed.all_gather_object(values, value, group=group)
+    return values

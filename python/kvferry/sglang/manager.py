@@ -1,0 +1,80 @@
+"""What one rank's senders or receivers share. SGLang knows it as the KV manager."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from kvferry.errors import Error
+from kvferry.outcome import Released
+from kvferry.rank import Rank
+from kvferry.sglang.auxiliary import Auxiliary
+from kvferry.sglang.directory import Directory, Replica
+from kvferry.sglang.rooms import Rooms
+
+Fence = Callable[[], bool]
+
+
+@dataclass
+class Lease:
+    request_id: str
+    end: Released | None = None
+
+
+class _AnyPrefill:
+    """Spares SGLang its own look-up of a prefill engine, which blocks the scheduler."""
+
+    def get(self, _address: str) -> Any:
+        return SimpleNamespace(dp_size=1)
+
+
+@dataclass(kw_only=True)
+class Manager:
+    rank: Rank
+    page_size: int
+    rooms: Rooms
+    auxiliary: Auxiliary
+    #: Covers the forward passes that have been launched.
+    fence: Callable[[], Fence]
+    #: Gives each tensor-parallel rank's value. They must all call it together.
+    gather: Callable[[str], list[str]]
+    #: This rank's replica, and its place among the engine's.
+    replica: Replica
+    replica_index: int = 0
+    replica_count: int = 1
+    pipelined: bool = False
+    #: Whether the scheduler launches a pass before it has the result of the last.
+    overlapped: bool = False
+
+    directory: Directory = field(default_factory=Directory)
+    #: The transports and fabrics that have been logged.
+    routes: set[tuple[str | None, str | None]] = field(default_factory=set)
+    _leases: WeakValueDictionary[str, Lease] = field(default_factory=WeakValueDictionary)
+    _numbers: itertools.count[int] = field(default_factory=itertools.count)
+
+    # SGLang reads these.
+    kv_args = SimpleNamespace(state_types=[])
+    prefill_info_table = _AnyPrefill()
+    enable_deferred_decode_kv_release = False
+
+    def request_id(self, req: Any) -> str:
+        """Clients choose SGLang's ids, and may use one again."""
+        return f"{ascii(req.rid)[1:-1][:128]}#{next(self._numbers)}"
+
+    def lease(self, request_id: str) -> Lease:
+        self._leases[request_id] = lease = Lease(request_id)
+        return lease
+
+    def collect(self) -> None:
+        for end in self.rank.poll_released():
+            if (lease := self._leases.pop(end.request_id, None)) is not None:
+                lease.end = end
+
+    def failure(self, cause: str | None) -> Error:
+        """Only the first rank answers the client, so it needs to hear the others' causes."""
+        causes = dict.fromkeys(filter(None, self.gather(cause or "")))
+        return Error(f"kvferry: {'; '.join(causes) or 'another pipeline stage failed'}")

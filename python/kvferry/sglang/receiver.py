@@ -1,0 +1,164 @@
+"""Decode's half of one request: a hold while it queues, and then a load.
+
+Nothing here blocks, and only `failure_exception` raises.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from kvferry.errors import Error
+from kvferry.outcome import Outcome
+from kvferry.sglang import polls
+from kvferry.sglang.directory import Replica
+from kvferry.sglang.log import logger
+from kvferry.sglang.manager import Fence, Manager
+from kvferry.sglang.rooms import Claim, Visit
+
+# SGLang never allocates this page. Whatever is written to it is thrown away.
+_SPARE_BLOCK = 0
+
+
+class Receiver:
+    _name: str
+    _visit: Visit
+    _replica_index: int | None
+    _aux_index: int
+
+    def __init__(self, mgr: Manager, bootstrap_addr: str, **_: object) -> None:
+        self.kv_mgr = mgr
+        self._address = bootstrap_addr
+        # The hold may start on the thread that asked for prefill's addresses.
+        self._lock = threading.Lock()
+        self._cause: str | None = None
+        #: Set once the leases are held.
+        self._claim: Claim | None = None
+        self._allocated = False
+        self._fenced: tuple[Fence, Callable[[], Future[Outcome]]] | None = None
+        self._load: Future[Outcome] | None = None
+
+    def begin(self, req: Any, is_rebootstrap: bool) -> None:
+        self._name = self.kv_mgr.request_id(req)
+        self._replica_index = req.disagg_prefill_dp_rank
+        try:
+            if is_rebootstrap:
+                raise Error("a request that was retracted by a pause cannot be prefilled again")
+            self._visit = self.kv_mgr.rooms.enter(req, self._address)
+            # Not left to `poll`, which SGLang does not call while it has retracted requests.
+            self.kv_mgr.directory.find(self._address).add_done_callback(self._hold)
+        except Exception as error:
+            self._fail(f"invalid_request: {error}")
+
+    def init(self, prefill_dp_rank: int) -> None:
+        """`begin` has done it all."""
+
+    def send_metadata(
+        self,
+        kv_indices: npt.NDArray[np.int32],
+        aux_index: int,
+        state_indices: object = None,
+        decode_prefix_len: int | None = None,
+    ) -> None:
+        """SGLang has allocated ``kv_indices`` for the tokens from ``decode_prefix_len`` on."""
+        self._allocated, self._aux_index = True, aux_index
+        if self._cause is not None or self._claim is None:
+            return
+        manager, claim = self.kv_mgr, self._claim
+        cached_blocks, blocks = (decode_prefix_len or 0) // manager.page_size, kv_indices.tolist()
+        if not blocks:
+            # All is cached, but the auxiliary buffers come only with a load that moves something.
+            cached_blocks, blocks = cached_blocks - 1, [_SPARE_BLOCK]
+
+        def load() -> Future[Outcome]:
+            return manager.rank.load(
+                self._name,
+                claim.ticket,
+                [_SPARE_BLOCK] * cached_blocks + blocks,
+                claim.token_ids,
+                claim.context,
+                cached_tokens=cached_blocks * manager.page_size,
+            )
+
+        # A pass that is still running may write to blocks that a finished request has given back.
+        self._fenced = manager.fence(), load
+        self._start()
+        manager.rank.cancel(f"{self._name} gate")
+
+    def poll(self) -> int:
+        if not self._allocated:
+            if self._cause is not None:
+                return polls.FAILED
+            return polls.BOOTSTRAPPING if self._claim is None else polls.WAITING_FOR_INPUT
+        self._start()
+        if self._load is not None and self._load.done():
+            outcome, self._load = self._load.result(), None
+            self._finish(outcome)
+        if self._load is not None or self._fenced is not None:
+            return polls.TRANSFERRING
+        return polls.SUCCESS if self._cause is None else polls.BROKEN
+
+    def abort(self) -> None:
+        self._fail("the request was aborted")
+
+    def failure_exception(self) -> None:
+        failure = self.kv_mgr.failure(self._cause)
+        self.clear()
+        raise failure
+
+    def clear(self) -> None:
+        self._fail("the request has ended")
+
+    def _hold(self, prefill: Future[list[Replica]]) -> None:
+        if unanswered := prefill.exception():
+            return self._fail(f"peer_unreachable: {unanswered}")
+        replicas, index = prefill.result(), self._replica_index
+        if index is None:
+            index = self._visit.room % len(replicas)
+        try:
+            if not 0 <= index < len(replicas):
+                raise Error(f"disagg_prefill_dp_rank is {index}, of {len(replicas)} replicas")
+            pages, gate = self._visit.claims(replicas[index])
+            with self._lock:
+                for name, claim in ((self._name, pages), (f"{self._name} gate", gate)):
+                    self.kv_mgr.rank.hold(name, claim.ticket, claim.token_ids, claim.context)
+                self._claim = pages
+                if self._cause is not None:
+                    self._cancel()
+        except Error as error:
+            self._fail(f"invalid_request: {error}")
+
+    def _start(self) -> None:
+        if self._fenced is not None and self._fenced[0]():
+            (_, load), self._fenced = self._fenced, None
+            try:
+                self._load = load()
+            except Error as error:
+                self._fail(f"invalid_request: {error}")
+
+    def _finish(self, outcome: Outcome) -> None:
+        if outcome.status != "loaded":
+            return self._fail(f"{outcome.reason}: {outcome.message}")
+        if (route := (outcome.transport, outcome.fabric)) not in self.kv_mgr.routes:
+            self.kv_mgr.routes.add(route)
+            logger.info("kvferry: loading over %s (%s)", *route)
+        try:
+            self.kv_mgr.auxiliary.unpack(outcome.extra, self._aux_index, self._visit.room)
+        except Error as error:
+            self._fail(f"incompatible: {error}")
+
+    def _fail(self, cause: str) -> None:
+        with self._lock:
+            if self._cause is None:
+                self._cause, self._fenced = cause, None
+                self._cancel()
+
+    def _cancel(self) -> None:
+        """Ends the load or the holds, if they have not ended, which releases their leases."""
+        self.kv_mgr.rank.cancel(self._name)
+        self.kv_mgr.rank.cancel(f"{self._name} gate")

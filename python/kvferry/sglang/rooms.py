@@ -1,0 +1,98 @@
+"""How a request's two halves meet: both derive the same tickets from its bootstrap room.
+
+Prefill must not start before decode has blocks for the prompt, or each engine could fill up with
+requests that the other has not admitted. So a room has a second, empty lease, its *gate*. Decode
+holds the gate while the request queues, and opens it by releasing it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from kvferry.errors import Error
+from kvferry.sglang.directory import Replica
+from kvferry.ticket import Ticket, new_ticket, prompt_digest
+
+_MAX_ROOMS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A ticket, and the prompt that it is good for."""
+
+    ticket: Ticket
+    token_ids: npt.NDArray[np.int64]
+    context: bytes
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request's use of a room."""
+
+    room: int
+    #: How many used the room before. The samples of one request all come with the same room.
+    turn: int
+    token_ids: npt.NDArray[np.int64]
+    context: bytes
+
+    def claims(self, prefill: Replica) -> tuple[Claim, Claim]:
+        """The prompt's, and the gate's."""
+        engine_id, addresses, tokens = prefill.engine_id, prefill.addresses, len(self.token_ids)
+        name = f"{engine_id} {self.room} {self.turn}"
+        pages = new_ticket(engine_id, addresses, tokens, derive_from=name)
+        gate = new_ticket(engine_id, addresses, 1, derive_from=f"{name} gate")
+        return (
+            Claim(pages, self.token_ids, self.context),
+            Claim(gate, self.token_ids[:1], prompt_digest(self.token_ids, tokens, self.context)),
+        )
+
+
+class Rooms:
+    """Counts the uses of recent rooms. All ranks see the same requests in the same order."""
+
+    def __init__(self, adapters: Mapping[str, Any]) -> None:
+        """``adapters`` is the engine's live table of LoRA adapters, by id."""
+        self._adapters = adapters
+        self._turns: OrderedDict[Hashable, int] = OrderedDict()
+
+    def enter(self, req: Any, prefill: str = "") -> Visit:
+        room = req.bootstrap_room
+        # To SGLang a room of 0 means "nothing has arrived", and a larger one overflows its buffers.
+        if type(room) is not int or not 0 < room < 1 << 63:
+            raise Error(f"bootstrap_room is {room!r}; it must be from 1 to 2**63 - 1")
+        turn = self._turns.pop((prefill, room), 0)
+        self._turns[prefill, room] = turn + 1
+        if len(self._turns) > _MAX_ROOMS:
+            self._turns.popitem(last=False)
+        return Visit(room, turn, np.array(req.origin_input_ids, np.int64), self._context(req))
+
+    def _context(self, req: Any) -> bytes:
+        """All but the tokens that decides a prompt's keys and values, or who may share them."""
+        context = {"salt": req.cache_salt, "key": req.extra_key}
+        if req.lora_id is not None:
+            # An adapter that was loaded at run time has another id in each engine.
+            adapter = self._adapters.get(req.lora_id)
+            context["lora"] = [adapter.lora_name, adapter.lora_path] if adapter else req.lora_id
+            context["key"] = req.extra_key.removesuffix(req.lora_id)
+        if req.multimodal_inputs is not None:
+            context["media"] = [[item.hash, item.offsets] for item in req.multimodal_inputs.mm_items]
+        if req.input_embeds is not None:
+            context["embeds"] = _hash(req.input_embeds)
+        if (overrides := req.positional_embed_overrides) is not None:
+            context["overrides"] = [_hash(overrides.embeds), overrides.positions]
+        present = {key: value for key, value in context.items() if value}
+        return json.dumps(present, default=str).encode() if present else b""
+
+
+def _hash(embeddings: object) -> str:
+    values = torch.as_tensor(embeddings).detach().to("cpu", torch.float32).contiguous()
+    return hashlib.sha256(values.numpy()).hexdigest()

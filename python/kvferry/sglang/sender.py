@@ -1,0 +1,180 @@
+"""Prefill's half of one request: a lease that grows with each chunk.
+
+Nothing here blocks, and only `failure_exception` raises.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from sglang.srt.disaggregation.base.conn import KVTransferMetric
+
+from kvferry.errors import Error
+from kvferry.sglang import polls
+from kvferry.sglang.manager import Fence, Lease, Manager
+from kvferry.sglang.rooms import Claim
+
+# A load that waits for prefill renews nothing, so a request that queues here must.
+_RENEW_SECONDS = 0.5
+_ENDS = {
+    "released": "decode gave the request up, and its log says why",
+    "expired": "no decode engine came for this room and prompt, or a step outlasted --lease-ttl",
+    "sidecar_lost": "prefill's sidecar is gone",
+}
+
+
+class Sender:
+    def __init__(self, mgr: Manager, **_: object) -> None:
+        self.kv_mgr = mgr
+        #: SGLang sets it before it sends pages that an earlier pass may still be writing.
+        self._early_send_wait_event: Any = None
+        self._leases: list[tuple[Lease, Claim]] = []
+        self._cause: str | None = None
+        self._tokens = 0
+        self._blocks: list[int] = []
+        self._fenced: deque[tuple[Fence, int]] = deque()
+        self._aux_index: int | None = None
+        self._last = self._sent_last = False
+        self._renewed = time.monotonic()
+
+    def begin(self, req: Any) -> None:
+        """Offers both leases empty, so that either side's abort reaches the other at once."""
+        manager = self.kv_mgr
+        try:
+            visit = manager.rooms.enter(req)
+            expected = visit.room % manager.replica_count
+            if req.disagg_prefill_dp_rank is None and expected != manager.replica_index:
+                raise Error(
+                    f"the room names replica {expected}, not {manager.replica_index}; send both "
+                    "engines disagg_prefill_dp_rank"
+                )
+            self._tokens = len(visit.token_ids)
+            name = manager.request_id(req)
+            for claim, suffix in zip(visit.claims(manager.replica), ("", " gate"), strict=True):
+                lease = manager.lease(name + suffix)
+                manager.rank.offer(
+                    lease.request_id, claim.ticket, [], claim.token_ids, claim.context, 0
+                )
+                self._leases.append((lease, claim))
+        except Exception as error:
+            self._fail(f"invalid_request: {error}")
+
+    @property
+    def partly_sent(self) -> bool:
+        """Whether SGLang may free the blocks without asking `poll`. The same on every rank."""
+        return bool(self._blocks) and not self._sent_last
+
+    def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
+        self._aux_index = aux_index
+
+    def should_send_kv_chunk(self, num_pages: int, last_chunk: bool) -> bool:
+        self._last = last_chunk
+        return True
+
+    def send(self, kv_indices: npt.NDArray[np.int32], *_: object, **__: object) -> None:
+        self._blocks += kv_indices.tolist()
+        event, self._early_send_wait_event = self._early_send_wait_event, None
+        if self._last:
+            # SGLang has the last pass's token, so that pass and all before it have finished.
+            self._sent_last = True
+            self._fenced.clear()
+            self._extend(self._tokens)
+            return
+        # The last token waits for the auxiliary buffers, since it makes the lease final.
+        ready = min(len(self._blocks) * self.kv_mgr.page_size, self._tokens - 1)
+        if event is not None:
+            self._fenced.append((event.query, ready))
+        elif self.kv_mgr.overlapped:
+            # It sends on a chunk's result, and a fence would wait for the next chunk too.
+            self._fenced.append((lambda: True, ready))
+        else:
+            self._fenced.append((self.kv_mgr.fence(), ready))
+        while self._fenced and self._fenced[0][0]():
+            self._extend(self._fenced.popleft()[1])
+
+    def poll(self) -> int:
+        self.kv_mgr.collect()
+        if self._blocks:
+            return self._poll_lent()
+        admitted = self._aux_index is not None
+        opened = self._cause is None and self._check_gate()
+        if self._cause is not None:
+            # Each stage asks for itself whether to run an admitted request, and they must agree.
+            return polls.WAITING_FOR_INPUT if admitted and self.kv_mgr.pipelined else polls.FAILED
+        if opened and time.monotonic() - self._renewed > _RENEW_SECONDS:
+            self._extend(0)
+        return polls.WAITING_FOR_INPUT if opened or admitted else polls.BOOTSTRAPPING
+
+    poll_pp_consensus = poll
+
+    def abort(self) -> None:
+        self._fail("the request was aborted")
+
+    def failure_exception(self) -> None:
+        self._release()
+        raise self.kv_mgr.failure(self._cause)
+
+    def clear(self) -> None:
+        self._release()
+
+    def pop_decode_prefix_len(self) -> int:
+        """The whole prompt is offered. A load skips what decode has cached."""
+        return 0
+
+    def get_max_transfer_tokens(self) -> None:
+        return None
+
+    def get_transfer_metric(self) -> Any:
+        return KVTransferMetric()
+
+    def _check_gate(self) -> bool:
+        (pages, _), (gate, _) = self._leases
+        if pages.end is not None:
+            self._fail(_explain(pages))
+        elif gate.end is not None and gate.end.cause != "released":
+            self._fail(_explain(gate))
+        return gate.end is not None
+
+    def _poll_lent(self) -> int:
+        if not self._leases:
+            return polls.BROKEN
+        pages = self._leases[0][0]
+        if pages.end is None:
+            return polls.TRANSFERRING
+        if self._cause is None and pages.end.cause == "loaded":
+            return polls.SUCCESS
+        self._fail(_explain(pages))
+        return polls.BROKEN
+
+    def _extend(self, ready: int) -> None:
+        if self._cause is not None:
+            return
+        self._renewed = time.monotonic()
+        try:
+            extra = b""
+            if ready == self._tokens:
+                assert self._aux_index is not None
+                extra = self.kv_mgr.auxiliary.pack(self._aux_index)
+            self.kv_mgr.rank.extend(self._leases[0][0].request_id, self._blocks, ready, extra)
+        except Error as error:
+            self._fail(f"invalid_request: {error}")
+
+    def _fail(self, cause: str) -> None:
+        if self._cause is None:
+            self._cause = cause
+            self._release()
+
+    def _release(self) -> None:
+        self.kv_mgr.collect()
+        for lease, claim in self._leases:
+            if lease.end is None:
+                self.kv_mgr.rank.release(claim.ticket, claim.token_ids, claim.context)
+
+
+def _explain(lease: Lease) -> str:
+    assert lease.end is not None
+    return f"{lease.end.cause}: {lease.end.message or _ENDS.get(lease.end.cause, '')}"

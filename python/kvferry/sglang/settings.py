@@ -1,0 +1,101 @@
+"""The plugin's settings, and the engine settings that it cannot serve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvferry.errors import Error
+
+_PREFIX = "SGLANG_KVFERRY_"
+_KEYS = ("SOCKET", "MODEL", "ATTACH_TIMEOUT", "ON_LOAD_FAILURE")
+
+#: Engine settings that must be off, and why.
+_SWITCHES = {
+    "speculative_algorithm": "a draft model's cache is not moved",
+    "enable_memory_saver": "it remaps the pages that kvferry shares",
+    "enable_unified_memory": "it moves pages under their ids",
+    "enable_page_major_kv_layout": "it lays pages out in its own way",
+    "enable_hisparse": "it keeps pages outside the pool",
+    "enable_kv_cache_sharding": "it spreads pages over ranks",
+    "enable_pd_role_switch": "a rank attaches in one role",
+    "elastic_ep_backend": "it changes an engine's ranks",
+    "disaggregation_enable_kv_checksum": "its checksums cover another backend's byte ranges",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str
+    #: Names the weights. Prefill and decode must agree. By default the engine's model says.
+    model: str | None
+    attach_timeout: float
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings:
+    given = {key.removeprefix(_PREFIX): environ[key] for key in environ if key.startswith(_PREFIX)}
+    if unknown := sorted(set(given) - set(_KEYS)):
+        known = ", ".join(_PREFIX + key for key in _KEYS)
+        raise Error(f"{_PREFIX}{unknown[0]} is not a setting; kvferry knows {known}")
+    if (policy := given.get("ON_LOAD_FAILURE", "fail")) != "fail":
+        raise Error(
+            f"{_PREFIX}ON_LOAD_FAILURE is {policy!r}, but an SGLang decode engine cannot recompute "
+            "a prompt; use 'fail', and let the router retry"
+        )
+    text = given.get("ATTACH_TIMEOUT", "60")
+    try:
+        timeout = float(text)
+    except ValueError:
+        timeout = math.nan
+    if not 0 <= timeout < math.inf:
+        raise Error(f"{_PREFIX}ATTACH_TIMEOUT is {text!r}; it must be a number of seconds")
+    return Settings(given["SOCKET"], given.get("MODEL") or None, timeout)
+
+
+def refuse_unsupported(options: Mapping[str, Any]) -> None:
+    """``options`` has the server's arguments, as SGLang has resolved them."""
+    mode, device = options["disaggregation_mode"], options["device"]
+    if mode == "null":
+        raise Error(f"{_PREFIX}SOCKET is set; pass --disaggregation-mode prefill or decode")
+    if (backend := options["disaggregation_transfer_backend"]) != "nixl":
+        raise Error(
+            f"{_PREFIX}SOCKET is set, but the transfer backend is {backend}; kvferry answers to "
+            "--disaggregation-transfer-backend nixl"
+        )
+    if device not in ("cpu", "cuda"):
+        raise Error(f"kvferry maps KV caches on cpu and cuda devices, not on {device}")
+
+    refused = {name: why for name, why in _SWITCHES.items() if options[name]}
+    for name in ("attn_cp_size", "dcp_size"):
+        if options[name] > 1:
+            refused[name] = "it spreads a prompt's tokens over ranks in SGLang's own way"
+    if options["disaggregation_decode_host_receive_threshold"] < 1:
+        refused["disaggregation_decode_host_receive_threshold"] = "loads go only to the pool"
+    if options["pp_size"] > 1 and mode == "decode":
+        refused["pp_size"] = "decode's stages cannot agree that a load has failed"
+    if options["pp_size"] > 1 and options["optimistic_prefill_attempts"]:
+        refused["optimistic_prefill_attempts"] = "prefill's stages could disagree on a request"
+    if options["enable_hierarchical_cache"] and (mode == "decode" or device == "cpu"):
+        refused["enable_hierarchical_cache"] = "it works only in a prefill engine on a GPU"
+    if refused:
+        named = "; ".join(f"--{name.replace('_', '-')} ({why})" for name, why in refused.items())
+        raise Error(f"kvferry cannot serve a {mode} engine with {named}")
+
+    backup = options["disaggregation_decode_retraction_backup"]
+    if mode == "decode" and device == "cpu" and backup != "cpu_tensor":
+        raise Error(
+            "on CPU the pool moves to shared memory, which a host pool does not follow; pass "
+            "--disaggregation-decode-retraction-backup cpu_tensor"
+        )
+    replicated = options["dp_size"] > 1 or options["attn_dp_size"] > 1
+    if (
+        mode == "prefill"
+        and replicated
+        and options["load_balance_method"] != "follow_bootstrap_room"
+    ):
+        raise Error(
+            "decode finds prefill's replica by the room; pass "
+            "--load-balance-method follow_bootstrap_room"
+        )

@@ -1,0 +1,1 @@
+"""Real SGLang engines and sglang-router, for the tests in this folder."""

@@ -1,0 +1,14 @@
+"""A test double for SGLang's compiled kernels, whose published build needs a GPU.
+
+SGLang imports their CPU names at start, but with torch's own attention it calls none of them.
+"""
+
+
+def __getattr__(name):
+    if not name.endswith("_cpu"):
+        raise AttributeError(name)
+
+    def missing(*_args, **_kwargs):
+        raise NotImplementedError(f"the stand-in for sgl_kernel has no {name}")
+
+    return missing

@@ -108,7 +108,7 @@ def test_a_room_may_be_used_again(fleet):
 
 
 def test_the_samples_of_one_request_share_its_room(fleet):
-    asked = {"model": "default", "prompt": prompt(20), "temperature": 0, "max_tokens": 1, "n": 3}
+    asked = {"model": "default", "prompt": "One, two,", "temperature": 0, "max_tokens": 3, "n": 3}
     routed, alone = (
         server.post("/v1/completions", **asked).raise_for_status().json()["choices"]
         for server in (fleet.router, fleet.single)
@@ -232,6 +232,7 @@ def test_both_engines_serve_again_after_a_sidecar_is_killed(fleet, side, cause):
         sidecar.kill()
         try:
             assert f"kvferry: {cause}: " in refusal(decoded)
+            assert "kvferry: sidecar_lost: " in refusal(fleet.router.send(request(prompt(20))))
         finally:
             sidecar.start()
     assert "kvferry: " in refusal(prefilled)
@@ -247,8 +248,11 @@ def test_a_retracted_request_goes_on_as_before(fleet):
         for prefilled, _ in sent:
             prefilled.result()
     for body, (_, decoded) in zip(bodies, sent, strict=True):
-        assert len(steps := logprobs(decoded)) == 3 * PAGE
-        assert steps[0] == fleet.single.logprobs(request(body["input_ids"], 1))[0]
+        # Sums in a batch of two are rounded in another order.
+        got, alone = (
+            [step[0][0] for step in logprobs(r)] for r in (decoded, fleet.single.send(body))
+        )
+        assert got == pytest.approx(alone, abs=1e-3)
     assert sum(decoded.result().json()["meta_info"]["num_retractions"] for _, decoded in sent)
 
 

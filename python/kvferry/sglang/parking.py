@@ -1,8 +1,8 @@
 """Keeping an aborted request's blocks until its lease has ended.
 
-SGLang frees the blocks of a request that is aborted between chunks at once, while the sidecar may be
-reading them. So a copy of the request takes them over, and waits in the queue of transfers. There
-SGLang counts it as work in progress, and its ranks and stages agree on when it is done.
+SGLang frees the blocks of a request that is aborted between chunks at once, while the sidecar may
+be reading them. So a copy of the request takes them over, and waits in the queue of transfers.
+There SGLang counts it as work in progress, and its ranks and stages agree on when it is done.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Parking:
     def process(
         self, process: Callable[..., Any], scheduler: Any, rids_to_check: list[str] | None = None
     ) -> Any:
-        """Stands in for ``process_disagg_prefill_inflight_queue``, which would answer them again."""
+        """Polls the queue of transfers. SGLang must not see the copies: it would answer them."""
         if not self._frees:
             return process(scheduler, rids_to_check)
         queue = scheduler.disagg_prefill_inflight_queue

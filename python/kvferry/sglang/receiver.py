@@ -6,6 +6,7 @@ Nothing here blocks, and only `failure_exception` raises.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -23,6 +24,7 @@ from kvferry.sglang.rooms import Claim, Visit
 
 # SGLang never allocates this page. Whatever is written to it is thrown away.
 _SPARE_BLOCK = 0
+_LOOK_UP_SECONDS = 30
 
 
 class Receiver:
@@ -34,6 +36,7 @@ class Receiver:
     def __init__(self, mgr: Manager, bootstrap_addr: str, **_: object) -> None:
         self.kv_mgr = mgr
         self._address = bootstrap_addr
+        self._began = time.monotonic()
         # The hold may start on the thread that asked for prefill's addresses.
         self._lock = threading.Lock()
         self._cause: str | None = None
@@ -92,6 +95,8 @@ class Receiver:
 
     def poll(self) -> int:
         if not self._allocated:
+            if self._claim is None and time.monotonic() - self._began > _LOOK_UP_SECONDS:
+                self._fail(f"peer_unreachable: {self._address} took too long to answer")
             if self._cause is not None:
                 return polls.FAILED
             return polls.BOOTSTRAPPING if self._claim is None else polls.WAITING_FOR_INPUT
@@ -143,7 +148,7 @@ class Receiver:
 
     def _finish(self, outcome: Outcome) -> None:
         if outcome.status != "loaded":
-            return self._fail(f"{outcome.reason}: {outcome.message}")
+            return self._fail(f"{outcome.reason or outcome.status}: {outcome.message}")
         if (route := (outcome.transport, outcome.fabric)) not in self.kv_mgr.routes:
             self.kv_mgr.routes.add(route)
             logger.info("kvferry: loading over %s (%s)", *route)

@@ -84,7 +84,9 @@ class Rooms:
             context["lora"] = [adapter.lora_name, adapter.lora_path] if adapter else req.lora_id
             context["key"] = req.extra_key.removesuffix(req.lora_id)
         if req.multimodal_inputs is not None:
-            context["media"] = [[item.hash, item.offsets] for item in req.multimodal_inputs.mm_items]
+            context["media"] = [
+                [item.hash, item.offsets] for item in req.multimodal_inputs.mm_items
+            ]
         if req.input_embeds is not None:
             context["embeds"] = _hash(req.input_embeds)
         if (overrides := req.positional_embed_overrides) is not None:

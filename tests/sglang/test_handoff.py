@@ -1,0 +1,236 @@
+"""Senders and receivers on real sidecars, driven as a scheduler would, for cases that engines on
+one CPU cannot be made to reach: unfinished passes, LoRA, media, replicas, and one rank's fault.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from sglang.srt.disaggregation.base import KVPoll
+from sglang.srt.disaggregation.utils import MetadataBuffers
+
+import kvferry
+from harness import SMALL, cells, fill, free_port, wait_for
+from kvferry.sglang import directory, polls
+from kvferry.sglang.auxiliary import Auxiliary
+from kvferry.sglang.manager import Manager
+from kvferry.sglang.receiver import Receiver
+from kvferry.sglang.rooms import Rooms
+from kvferry.sglang.sender import Sender
+
+ROOM = 7
+VOCABULARY = 100
+BLOCKS = np.array([5, 3, 9])
+
+
+def req(**fields):
+    absent = ("cache_salt", "extra_key", "lora_id", "multimodal_inputs", "input_embeds")
+    absent += ("positional_embed_overrides", "disagg_prefill_dp_rank")
+    given = {"rid": "r", "bootstrap_room": ROOM, "origin_input_ids": range(48), **fields}
+    return SimpleNamespace(**dict.fromkeys(absent) | given)
+
+
+class Side:
+    def __init__(self, rank, adapters=None, hidden=16, **place):
+        self.rank, self.finished = rank, True
+        self.buffers = MetadataBuffers(2, hidden, torch.float32, 0)
+        self.manager = Manager(
+            rank=rank,
+            page_size=SMALL.block_tokens,
+            rooms=Rooms(adapters or {}),
+            auxiliary=Auxiliary(self.buffers, VOCABULARY),
+            fence=lambda: lambda: self.finished,
+            gather=lambda value: [value],
+            replica=directory.Replica(rank.engine_id, [rank.address]),
+            **place,
+        )
+
+
+@pytest.fixture
+def address():
+    port = free_port()
+    with contextlib.closing(directory.Server("127.0.0.1", port)):
+        yield f"127.0.0.1:{port}"
+
+
+@pytest.fixture
+def sides(cluster, address):
+    prefill, decode = map(Side, cluster.pair("tcp", policy="fail"))
+    directory.register(address, prefill.manager.replica, 0, 1, 5)
+    fill(prefill.rank, SMALL.layers, BLOCKS, seed=1)
+    return prefill, decode
+
+
+def until(half, *states):
+    return wait_for(lambda: (poll := half.poll()) in states and [poll], f"one of {states}")[0]
+
+
+def meet(prefill, decode, address, **fields):
+    """Up to where prefill may start."""
+    sender, receiver = Sender(prefill.manager), Receiver(decode.manager, address)
+    sender.begin(req(**fields))
+    receiver.begin(req(**fields), False)
+    until(receiver, polls.WAITING_FOR_INPUT)
+    assert sender.poll() == polls.BOOTSTRAPPING
+    receiver.send_metadata(BLOCKS, 1)
+    until(sender, polls.WAITING_FOR_INPUT)
+    sender.init(len(BLOCKS), 0)
+    prefill.buffers.output_ids[0, 0], prefill.buffers.bootstrap_room[0, 0] = 42, ROOM
+    return sender, receiver
+
+
+def send(sender, blocks, last=False):
+    assert sender.should_send_kv_chunk(len(blocks), last)
+    sender.send(blocks)
+
+
+def cause(half):
+    with pytest.raises(kvferry.Error) as raised:
+        half.failure_exception()
+    return str(raised.value)
+
+
+def test_the_answers_are_sglangs():
+    theirs = ("Failed", "Bootstrapping", "WaitingForInput", "Transferring", "Success")
+    ours = ("FAILED", "BOOTSTRAPPING", "WAITING_FOR_INPUT", "TRANSFERRING", "SUCCESS")
+    assert [getattr(KVPoll, name) for name in theirs] == [getattr(polls, name) for name in ours]
+
+
+@pytest.mark.parametrize(
+    ("other", "agreed"),
+    [
+        (polls.TRANSFERRING, polls.TRANSFERRING),
+        (polls.SUCCESS, polls.FAILED),
+        (polls.BROKEN, polls.FAILED),
+    ],
+)
+def test_one_ranks_failure_waits_for_the_others(other, agreed):
+    said = []
+    polls.agree(lambda mine, _: said.extend(mine) or mine, [other], None)
+    assert polls.agree(lambda mine, _: [min(mine + said)], [polls.BROKEN], None) == [agreed]
+
+
+def test_nothing_is_lent_while_a_pass_may_still_write_it(sides, address):
+    prefill, decode = sides
+    prefill.finished = decode.finished = False
+    sender, receiver = meet(prefill, decode, address)
+    send(sender, BLOCKS[:1])
+    assert receiver.poll() == polls.TRANSFERRING
+    assert [lease["ready_tokens"] for lease in prefill.rank.sidecar.status()["leases"]] == [0]
+    assert not decode.rank.sidecar.status()["loads"]
+
+    prefill.finished = decode.finished = True
+    sender._early_send_wait_event = SimpleNamespace(query=lambda: False)
+    send(sender, BLOCKS[1:2])
+    receiver.poll()
+    wait_for(
+        lambda: [load for load in decode.rank.sidecar.status()["loads"] if load["valid_tokens"]]
+    )
+    assert [lease["ready_tokens"] for lease in prefill.rank.sidecar.status()["leases"]] == [16]
+
+    send(sender, BLOCKS[2:], last=True)
+    until(receiver, polls.SUCCESS)
+    until(sender, polls.SUCCESS)
+    assert decode.buffers.output_ids[1, 0] == 42
+    assert np.array_equal(*(cells(side.rank, SMALL.layers, BLOCKS) for side in sides))
+
+
+def test_a_last_chunk_with_no_new_page_still_brings_the_first_token(sides, address):
+    sender, receiver = meet(*sides, address)
+    send(sender, BLOCKS)
+    send(sender, BLOCKS[:0], last=True)
+    until(receiver, polls.SUCCESS)
+    assert sides[1].buffers.output_ids[1, 0] == 42
+
+
+@pytest.mark.parametrize(
+    ("table", "value", "named"),
+    [("output_ids", VOCABULARY, "outside the vocabulary"), ("bootstrap_room", 8, "another room")],
+)
+def test_auxiliary_rows_that_would_trip_sglang_fail_the_request(
+    sides, address, table, value, named
+):
+    sender, receiver = meet(*sides, address)
+    getattr(sides[0].buffers, table)[0, 0] = value
+    send(sender, BLOCKS, last=True)
+    until(receiver, polls.BROKEN)
+    assert named in cause(receiver)
+    assert not sides[1].buffers.output_ids.any()
+
+
+def test_auxiliary_buffers_of_another_shape_fail_the_request(sides, address):
+    sender, receiver = meet(Side(sides[0].rank, hidden=32), sides[1], address)
+    send(sender, BLOCKS, last=True)
+    until(receiver, polls.BROKEN)
+    assert "incompatible: prefill's auxiliary buffers have other shapes" in cause(receiver)
+
+
+def test_an_abort_in_decodes_queue_reaches_prefill(cluster, sides, address):
+    sender, receiver = Sender(sides[0].manager), Receiver(sides[1].manager, address)
+    sender.begin(req())
+    receiver.begin(req(), False)
+    receiver.abort()
+    assert receiver.poll() == polls.FAILED
+    until(sender, polls.FAILED)
+    assert "decode gave the request up" in cause(sender)
+    cluster.wait_idle()
+
+
+def test_a_stage_runs_an_admitted_request_though_its_lease_has_ended(cluster, sides, address):
+    sender, receiver = meet(Side(sides[0].rank, pipelined=True), sides[1], address)
+    receiver.abort()
+    cluster.wait_idle()
+    assert sender.poll() == polls.WAITING_FOR_INPUT
+    send(sender, BLOCKS, last=True)
+    until(sender, polls.BROKEN)
+
+
+@pytest.mark.parametrize(("named", "index"), [(None, ROOM % 2), (0, 0)])
+def test_decode_finds_prefills_replica(cluster, address, named, index):
+    sidecar = cluster.sidecar(transport="tcp")
+    replicas = [
+        Side(cluster.attach(sidecar, "kv_producer"), replica_index=n, replica_count=2)
+        for n in range(2)
+    ]
+    for n, side in enumerate(replicas):
+        directory.register(address, side.manager.replica, n, 2, 5)
+    decode = Side(cluster.attach(sidecar, "kv_consumer"))
+    sender, receiver = meet(replicas[index], decode, address, disagg_prefill_dp_rank=named)
+    send(sender, BLOCKS, last=True)
+    until(receiver, polls.SUCCESS)
+
+    astray = Sender(replicas[0].manager)
+    astray.begin(req())
+    assert astray.poll() == polls.FAILED
+    assert "the room names replica 1" in cause(astray)
+
+
+def test_a_listed_replica_cannot_be_replaced(sides, address):
+    with pytest.raises(kvferry.Error, match="409"):
+        directory.register(address, directory.Replica("other", ["127.0.0.1:1"]), 0, 1, 5)
+    assert directory.Directory().find(address).result(5) == [sides[0].manager.replica]
+
+
+def test_an_adapter_is_known_by_its_name_and_path_not_its_id():
+    def context(lora_id, path):
+        rooms = Rooms({lora_id: SimpleNamespace(lora_name="a", lora_path=path)})
+        return rooms.enter(req(lora_id=lora_id, extra_key=f"key{lora_id}")).context
+
+    assert context("1", "/a") == context("2", "/a") != context("1", "/b")
+
+
+def test_media_and_embeddings_are_part_of_a_prompt():
+    def media(digest):
+        return SimpleNamespace(mm_items=[SimpleNamespace(hash=digest, offsets=[(1, 4)])])
+
+    def overrides(value):
+        return SimpleNamespace(embeds=torch.full((1, 2), value), positions=[3])
+
+    variants = [{}]
+    for n in (1, 2):
+        variants += [{"multimodal_inputs": media(n)}, {"input_embeds": [[n, 0.5]]}]
+        variants += [{"positional_embed_overrides": overrides(n)}]
+    contexts = {Rooms({}).enter(req(**fields)).context for fields in variants}
+    assert len(contexts) == len(variants)

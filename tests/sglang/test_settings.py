@@ -1,0 +1,74 @@
+"""What the plugin refuses at start, and that it stays out of engines that did not ask for it."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+from sglang.srt.arg_groups.arg_utils import record_fields
+from sglang.srt.server_args import ServerArgs
+
+import kvferry.sglang
+from kvferry.sglang.settings import Settings, read_settings, refuse_unsupported
+
+SOCKET = {"SGLANG_KVFERRY_SOCKET": "/run/kvferry.sock"}
+
+
+def options(**changes):
+    """SGLang's own defaults, so that a renamed argument fails here."""
+    defaults = {field.name: field.default for field in record_fields(ServerArgs)}
+    chosen = {"disaggregation_mode": "prefill", "disaggregation_transfer_backend": "nixl"}
+    chosen |= {"device": "cuda", **changes}
+    assert set(chosen) <= set(defaults)
+    return defaults | chosen
+
+
+def test_without_its_variable_the_plugin_imports_nothing_of_sglang():
+    script = """
+import importlib.metadata, sys
+(plugin,) = importlib.metadata.entry_points(group="sglang.srt.plugins", name="kvferry")
+plugin.load()()
+print([name for name in sys.modules if name.startswith(("sglang", "torch", "kvferry.sglang."))])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_recompute_stops_the_engine_at_start(monkeypatch):
+    for name, value in (SOCKET | {"SGLANG_KVFERRY_ON_LOAD_FAILURE": "recompute"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit, match="cannot recompute"):
+        kvferry.sglang.register()
+
+
+def test_settings_are_read():
+    assert read_settings(SOCKET) == Settings("/run/kvferry.sock", None, 60)
+    more = {"SGLANG_KVFERRY_MODEL": "m", "SGLANG_KVFERRY_ATTACH_TIMEOUT": "1.5"}
+    assert dataclasses.astuple(read_settings(SOCKET | more))[1:] == ("m", 1.5)
+
+
+@pytest.mark.parametrize(("key", "value"), [("MODLE", "m"), ("ATTACH_TIMEOUT", "soon")])
+def test_a_bad_setting_is_named(key, value):
+    with pytest.raises(kvferry.Error, match=f"SGLANG_KVFERRY_{key} is"):
+        read_settings(SOCKET | {f"SGLANG_KVFERRY_{key}": value})
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"disaggregation_mode": "null"}, "--disaggregation-mode"),
+        ({"disaggregation_transfer_backend": "mooncake"}, "--disaggregation-transfer-backend nixl"),
+        ({"device": "xpu"}, "not on xpu"),
+        ({"speculative_algorithm": "EAGLE"}, "--speculative-algorithm"),
+        ({"enable_memory_saver": True}, "--enable-memory-saver"),
+        ({"dcp_size": 2}, "--dcp-size"),
+        ({"disaggregation_mode": "decode", "pp_size": 2}, "--pp-size"),
+        ({"pp_size": 2, "optimistic_prefill_attempts": 1}, "--optimistic-prefill-attempts"),
+        ({"device": "cpu", "enable_hierarchical_cache": True}, "--enable-hierarchical-cache"),
+        ({"disaggregation_mode": "decode", "device": "cpu"}, "cpu_tensor"),
+        ({"dp_size": 2, "load_balance_method": "round_robin"}, "follow_bootstrap_room"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(changes, named):
+    refuse_unsupported(options())
+    with pytest.raises(kvferry.Error, match=named):
+        refuse_unsupported(options(**changes))

@@ -27,6 +27,8 @@ _ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    # Finding NCCL, SGLang would use it between CPU ranks too.
+    "SGLANG_NCCL_SO_PATH": "absent",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",

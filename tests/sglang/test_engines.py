@@ -1,5 +1,6 @@
 """One prefill and one decode engine, each with its sidecar, against an engine that does both."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -232,7 +233,9 @@ def test_both_engines_serve_again_after_a_sidecar_is_killed(fleet, side, cause):
         sidecar.kill()
         try:
             assert f"kvferry: {cause}: " in refusal(decoded)
-            assert "kvferry: sidecar_lost: " in refusal(fleet.router.send(request(prompt(20))))
+            # The router answers with whichever half fails first.
+            routed = refusal(fleet.router.send(request(prompt(20))))
+            assert re.search("kvferry: (sidecar_lost|peer_unreachable): ", routed)
         finally:
             sidecar.start()
     assert "kvferry: " in refusal(prefilled)

@@ -59,6 +59,12 @@ def assert_serves(fleet):
     assert fleet.router.logprobs(body) == fleet.single.logprobs(body)
 
 
+def assert_close(fleet, body, sent):
+    """For a request that may have shared a batch, whose sums are rounded in another order."""
+    got, alone = ([step[0][0] for step in logprobs(r)] for r in (sent, fleet.single.send(body)))
+    assert got == pytest.approx(alone, abs=1e-3)
+
+
 def wait_partly_loaded(fleet):
     def partly():
         return [load for load in fleet.decode.sidecar.status()["loads"] if load["valid_tokens"]]
@@ -178,7 +184,7 @@ def test_a_request_outlasts_the_ttl_in_prefills_queue(fleet):
         wait_for(watch, "the second request", 60)
     assert max(ages) > TTL * 1000
     assert logprobs(running)
-    assert logprobs(sent) == fleet.single.logprobs(second)
+    assert_close(fleet, second, sent)
 
 
 def test_an_abort_in_decode_frees_prefills_blocks(fleet):
@@ -251,11 +257,7 @@ def test_a_retracted_request_goes_on_as_before(fleet):
         for prefilled, _ in sent:
             prefilled.result()
     for body, (_, decoded) in zip(bodies, sent, strict=True):
-        # Sums in a batch of two are rounded in another order.
-        got, alone = (
-            [step[0][0] for step in logprobs(r)] for r in (decoded, fleet.single.send(body))
-        )
-        assert got == pytest.approx(alone, abs=1e-3)
+        assert_close(fleet, body, decoded)
     assert sum(decoded.result().json()["meta_info"]["num_retractions"] for _, decoded in sent)
 
 

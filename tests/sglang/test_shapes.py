@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from rig.engine import Engine, logprobs, prompt, refusal, request
+from rig.engine import PAGE, Engine, logprobs, prompt, refusal, request
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness import wait_for
@@ -30,6 +30,8 @@ def fleet(site, stack):
     def start(mode, **flags):
         sidecar = site.sidecar(transport="tcp")
         flags |= {"skip_tokenizer_init": True, "chunked_prefill_size": CHUNK}
+        # The other engines' tests have the overlap scheduler.
+        flags["disable_overlap_schedule"] = True
         return stack.enter_context(Engine(site, mode, sidecar, path, **flags))
 
     engines = {
@@ -45,25 +47,28 @@ def send_both(fleet, prefill, body):
     return prefill.send(body), fleet.decode.send(body)
 
 
-def assert_serves(fleet, prefill, length):
-    tokens = prompt(length, VOCABULARY)
+def assert_serves(fleet, prefill, tokens):
     prefilled, decoded = send_both(fleet, prefill, request(tokens))
     steps = logprobs(decoded)
     assert prefilled.result().is_success
     with torch.no_grad():
         said = [step[0][1] for step in steps]
         expected = fleet.model(torch.tensor([tokens + said])).logits[0].log_softmax(-1)
-    for step, row in zip(steps, expected[length - 1 : -1], strict=True):
+    for step, row in zip(steps, expected[len(tokens) - 1 : -1], strict=True):
         wanted = [row[token].item() for _, token in step]
         assert [value for value, _ in step] == pytest.approx(wanted, abs=TOLERANCE)
-    prefill.wait_idle()
     fleet.decode.wait_idle()
+    return decoded.result().json()["meta_info"]["cached_tokens"]
 
 
 @pytest.mark.parametrize("shape", ["staged", "split"])
 @pytest.mark.parametrize("length", [23, 3 * CHUNK + 5])
 def test_unequal_engines_meet(fleet, shape, length):
-    assert_serves(fleet, getattr(fleet, shape), length)
+    prefill, tokens = getattr(fleet, shape), prompt(length, VOCABULARY)
+    assert assert_serves(fleet, prefill, tokens) == 0
+    # Prefill now sends the pages that it has cached before it computes the rest.
+    assert assert_serves(fleet, prefill, tokens) == length // PAGE * PAGE
+    prefill.wait_idle()
 
 
 @pytest.mark.parametrize("shape", ["staged", "split"])
@@ -83,4 +88,4 @@ def test_all_ranks_agree_on_an_abort_between_chunks(fleet, shape, side):
         assert f"kvferry: {cause}" in refusal(decoded)
     assert "abort" in prefilled.result().text.lower() or "released" in refusal(prefilled)
     prefill.wait_idle()
-    assert_serves(fleet, prefill, 40)
+    assert_serves(fleet, prefill, prompt(40, VOCABULARY))

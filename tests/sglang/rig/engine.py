@@ -43,7 +43,6 @@ _DEFAULTS = {
     "dtype": "float32",
     "attention_backend": "torch_native",
     "page_size": PAGE,
-    "disable_overlap_schedule": True,
     "max_total_tokens": 2048,
     "max_running_requests": 16,
     "context_length": 2048,
@@ -115,6 +114,9 @@ class Engine(Server):
     def __init__(self, site, mode=None, sidecar=None, model=SMOL, **flags):
         self.sidecar, self.bootstrap_port = sidecar, free_port()
         flags, env = {**_DEFAULTS, "nccl_port": free_port(), **flags}, {}
+        if not flags.get("disable_overlap_schedule"):
+            # With the overlap scheduler this records a CUDA event, whatever the device.
+            env["SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX"] = "0"
         if mode:
             env["SGLANG_KVFERRY_SOCKET"] = sidecar.socket
             flags |= {"disaggregation_mode": mode, "disaggregation_transfer_backend": "nixl"}

@@ -6,21 +6,17 @@ sidecar follow it. A publisher from ``--kv-events-config`` still gets every even
 
 from __future__ import annotations
 
-import hashlib
 import logging
-import os
-import re
 import time
 from typing import Any
 
+from kvferry.adapters import relayed_events
 from kvferry.errors import Error
 from kvferry.events import Events
 
 logger = logging.getLogger("vllm.kvferry")
 
 _KEYS = {"publish", "replay", "topic"}
-_TCP = re.compile(r"(tcp://.+:)([0-9]{1,5})")
-_MAX_PATH_BYTES = 107
 
 
 def read_events(vllm_config: Any, setting: object, socket: str) -> Events | None:
@@ -56,26 +52,8 @@ def read_events(vllm_config: Any, setting: object, socket: str) -> Events | None
             raise Error(f'"events" and --kv-events-config both name {endpoint}; change one of them')
 
     dp_rank = vllm_config.parallel_config.data_parallel_index
-    publish = _for_rank(chosen["publish"], dp_rank)
-    # Named after what no two live engines share, so that a restart reuses the files.
-    name = hashlib.sha256(f"{socket} {publish}".encode()).hexdigest()[:8]
-    path = os.path.join(os.path.dirname(os.path.abspath(socket)), name)
-    if len(os.fsencode(path + ".ev")) > _MAX_PATH_BYTES:
-        raise Error(f"{path}.ev is too long for a socket; put the sidecar's in a shorter folder")
-    return Events(
-        source=f"ipc://{path}.ev",
-        source_replay=f"ipc://{path}.re",
-        publish=publish,
-        replay=_for_rank(chosen["replay"], dp_rank) if "replay" in chosen else None,
-        topic=chosen.get("topic", own.topic if own else ""),
-    )
-
-
-def _for_rank(endpoint: str, dp_rank: int) -> str:
-    """Each data-parallel rank takes the next port, as with vLLM's own publisher."""
-    if tcp := _TCP.fullmatch(endpoint):
-        return f"{tcp[1]}{int(tcp[2]) + dp_rank}"
-    return f"{endpoint}_dp{dp_rank}" if dp_rank else endpoint
+    topic = chosen.get("topic", own.topic if own else "")
+    return relayed_events(socket, chosen["publish"], chosen.get("replay"), topic, dp_rank)
 
 
 class Tap:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from kvferry.adapters import name_weights
 from kvferry.errors import Error
 from kvferry.events import Events
 from kvferry.vllm.events import read_events
@@ -68,14 +67,10 @@ def _refuse_unsupported(vllm_config: Any) -> None:
 
 
 def _name_weights(model_config: Any) -> str:
-    """The model's source, and the settings that change its keys and values."""
-    # A model in object storage is copied to a folder with a random name, which `model` then holds.
-    name = str(model_config.model_weights or model_config.model)
-    if revision := getattr(model_config.revision, "resolved", model_config.revision):
-        name += f"@{revision}"
-    if model_config.quantization:
-        name += f" {model_config.quantization}"
-    if rope := getattr(model_config.hf_text_config, "rope_parameters", None):
-        described = json.dumps(rope, sort_keys=True, default=str).encode()
-        name += f" rope={hashlib.sha256(described).hexdigest()[:8]}"
-    return name
+    return name_weights(
+        # A model in object storage is copied to a folder with a random name, which `model` holds.
+        str(model_config.model_weights or model_config.model),
+        getattr(model_config.revision, "resolved", model_config.revision),
+        model_config.quantization,
+        getattr(model_config.hf_text_config, "rope_parameters", None),
+    )

@@ -11,8 +11,9 @@ use crate::layout::Cursor;
 
 /// The kernel's limit on one call.
 const MAX_IOVECS: usize = 1024;
-/// More than a socket takes at once. It also bounds how long a recall waits for a call.
-const MAX_BYTES: u64 = 2 << 20;
+/// A call keeps its socket locked, so longer ones hold up the other end. This also bounds how long
+/// a recall waits for a call.
+const MAX_BYTES: u64 = 512 << 10;
 
 impl Memory {
     /// Sends from the cursor on, without blocking. Returns the number of bytes sent.

@@ -275,7 +275,8 @@ async fn pump(
     session: &Session,
     activity: &Activity,
 ) -> Result<(), Failure> {
-    let (plan, pace) = (&sink.stream.plan, transport.pace());
+    let plan = &sink.stream.plan;
+    let pace = transport.pace(plan.bytes());
     let (mut next, mut limit, mut tokens) = (0, 0, 0u32);
     let mut fetching = FuturesUnordered::new();
     while next < plan.bytes() || !fetching.is_empty() {

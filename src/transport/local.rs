@@ -30,7 +30,7 @@ impl Transport for Local {
         Route { transport: "local", fabric: Fabric::Memory }
     }
 
-    fn pace(&self) -> Pace {
+    fn pace(&self, _: u64) -> Pace {
         if self.device != Device::Host {
             return GPU_PACE;
         }

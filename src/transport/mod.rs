@@ -74,6 +74,15 @@ pub struct Pace {
     pub depth: usize,
 }
 
+impl Pace {
+    /// For a socket that the CPU feeds. Large chunks cost less, but a short stream is cut finer, so
+    /// that its stages and connections still overlap.
+    fn streamed(bytes: u64, largest: u64, depth: usize) -> Self {
+        const SMALLEST: u64 = 512 << 10;
+        Self { chunk_bytes: (bytes / 16).next_power_of_two().max(SMALLEST).min(largest), depth }
+    }
+}
+
 /// Where a stream goes, and whom to tell of each range that is in place and known to be right.
 #[derive(Clone)]
 pub struct Sink {
@@ -85,7 +94,8 @@ pub struct Sink {
 pub trait Transport: Send + Sync {
     fn route(&self) -> Route;
 
-    fn pace(&self) -> Pace;
+    /// For a stream of `bytes` bytes.
+    fn pace(&self, bytes: u64) -> Pace;
 
     fn fetch<'a>(&'a self, range: Range<u64>, sink: &'a Sink)
     -> BoxFuture<'a, Result<(), Failure>>;

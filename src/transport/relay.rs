@@ -24,7 +24,7 @@ impl Transport for Relay {
         Route { transport: "local", fabric: Fabric::Memory }
     }
 
-    fn pace(&self) -> Pace {
+    fn pace(&self, _: u64) -> Pace {
         // As for NIXL between GPUs: enough to cover a copy's wait for a busy one.
         Pace { chunk_bytes: self.slots.slot_bytes(), depth: 24 }
     }

@@ -129,11 +129,9 @@ impl Agent {
         &self.slots
     }
 
-    /// Says that a send slot has been taken. While none is, a GPU's agent seldom looks for readers.
+    /// Says that a send slot has been taken. While none is, the agent seldom looks for readers.
     pub fn expect_reads(&self) {
-        if self.device != Device::Host {
-            self.commands.driver.unpark();
-        }
+        self.commands.driver.unpark();
     }
 
     /// UCX's interfaces, such as `rc_mlx5/mlx5_0:1`.

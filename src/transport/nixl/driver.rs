@@ -35,7 +35,7 @@ use crate::{
 /// NIXL has no completion event, so UCX is polled. A lone transfer is somebody's latency, and is
 /// polled at the first of these. With several in flight, a longer pause lets each call do more.
 const SHORTEST_PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_micros(100)];
-/// The pause grows to this while no transfer ends. A GPU's idle agent is polled at this pace.
+/// The pause grows to this while no transfer ends. An idle agent is polled at this pace.
 const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 
 /// Peers connect to UCX worker 0, and we post through these. On worker 0, UCX would hand us the
@@ -43,6 +43,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 /// unknown, and the peer could close it under our transfers. Each worker has a connection of its
 /// own to a peer, so over TCP one's wait for its window or its pacing does not hold up the next.
 pub(super) const POSTING_WORKERS: RangeInclusive<u8> = 1..=4;
+
+/// Each piece is one call into the kernel, which keeps the socket locked meanwhile.
+const WRITE_PIECE_BYTES: usize = 1 << 20;
 
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
@@ -128,12 +131,10 @@ impl Driver {
         bounce: &Arc<Memory>,
     ) -> Result<(Self, Facts), String> {
         let gpu_ordinal = staging.bind_thread()?;
-        // NIXL's progress thread would call CUDA with no context (ai-dynamo/nixl issue 2102), so
-        // for a GPU this one polls in its place.
-        let progress_thread = gpu_ordinal.is_none();
+        // This thread polls in the place of NIXL's own, which would fight it for UCX's locks, and
+        // would call CUDA with no context (ai-dynamo/nixl issue 2102).
         let workers = (POSTING_WORKERS.end() + 1).to_string();
-        let mut backend =
-            Backend::new(library, name, progress_thread, &[("num_workers", &workers)])?;
+        let mut backend = Backend::new(library, name, false, &[("num_workers", &workers)])?;
         let (started, log) = ucx_log::capture(|| backend.start());
         started?;
         backend.register(staging, gpu_ordinal)?;
@@ -151,11 +152,13 @@ impl Driver {
         // The default slack of 50 microseconds would be longer than most pauses.
         rustix::thread::set_current_timer_slack(1000.try_into().ok()).ok();
         let mut last_event = Instant::now();
-        let mut notices = self.gpu_ordinal.and_then(|_| NotificationMap::new().ok());
+        let mut notices = NotificationMap::new().ok();
         loop {
             match commands.try_recv() {
                 Ok(command) => {
                     self.handle(command);
+                    // A post can take a while, and what has ended meanwhile should not wait for more.
+                    self.poll();
                     last_event = Instant::now();
                     continue;
                 }
@@ -163,14 +166,16 @@ impl Driver {
                 Err(TryRecvError::Empty) => {}
             }
             let mut pause = match self.in_flight.len() {
-                0 => Duration::MAX,
+                0 => LONGEST_PAUSE,
                 posted => (last_event.elapsed() / 8)
                     .clamp(SHORTEST_PAUSES[usize::from(posted > 1)], LONGEST_PAUSE),
             };
             if let Some(notices) = &mut notices {
                 // None is ever sent, but asking for them is what makes UCX answer peers.
                 self.backend.agent.get_notifications(notices, None).ok();
-                pause = pause.min(if send.is_idle() { LONGEST_PAUSE } else { SHORTEST_PAUSES[1] });
+            }
+            if !send.is_idle() {
+                pause = pause.min(SHORTEST_PAUSES[1]);
             }
             // The channel's own timed wait would yield in a loop first.
             thread::park_timeout(pause);
@@ -249,9 +254,16 @@ impl Driver {
         if peer.direction == Direction::Write && endpoint != transfer.endpoint {
             return Err(failed("write to the consumer", "its connection has broken"));
         }
+        let (operation, piece) = match peer.direction {
+            Direction::Read => (XferOp::Read, usize::MAX),
+            Direction::Write => (XferOp::Write, WRITE_PIECE_BYTES),
+        };
+        let bytes = transfer.bytes as usize;
         let one = |address: usize, gpu_ordinal: Option<u32>| {
             let mut list = XferDescList::new(mem_type(gpu_ordinal))?;
-            list.add_desc(address, transfer.bytes as usize, gpu_ordinal.unwrap_or(0).into());
+            for at in (0..bytes.max(1)).step_by(piece) {
+                list.add_desc(address + at, piece.min(bytes - at), gpu_ordinal.unwrap_or(0).into());
+            }
             Ok(list)
         };
         let create = || -> Result<XferRequest, NixlError> {
@@ -259,10 +271,6 @@ impl Driver {
             let theirs = one(transfer.theirs as usize, peer.slots.gpu_ordinal);
             let mut options = OptArgs::new()?;
             options.set_custom_param(format!("worker_id={worker}").as_bytes())?;
-            let operation = match peer.direction {
-                Direction::Read => XferOp::Read,
-                Direction::Write => XferOp::Write,
-            };
             self.backend.agent.create_xfer_req(operation, &ours?, &theirs?, &name, Some(&options))
         };
         create().map_err(|error| {

@@ -69,7 +69,7 @@ impl Transport for Pulled {
         Route { transport: "nixl", fabric: self.remote.fabric() }
     }
 
-    fn pace(&self) -> Pace {
+    fn pace(&self, _: u64) -> Pace {
         let (chunk_bytes, depth) = match self.remote.fabric() {
             // A chunk's slot is taken for a gather, two control round trips, a read and a scatter:
             // about 0.5 ms, or 2 ms where a busy GPU makes a copy wait for its time slice. At

@@ -18,9 +18,8 @@ use crate::{
     transport::{DataThreads, Fabric, Pace, Route, Sink, Transport, scatter},
 };
 
-/// The CPU does the moving. Slots of this size stay in its cache, and this many give each of the
-/// agent's connections a second chunk.
-const HOST_PACE: Pace = Pace { chunk_bytes: 2 << 20, depth: 8 };
+/// Gives each of the agent's connections a second chunk.
+const DEPTH: usize = 8;
 /// Pairs of one device here and one there.
 const MAX_OUTLETS: usize = 1024;
 /// Above what a consumer asks for at once. A write to a stuck one counts until TCP gives it up.
@@ -54,11 +53,13 @@ impl Transport for Pushed {
         Route { transport: "nixl", fabric: Fabric::Tcp }
     }
 
-    fn pace(&self) -> Pace {
+    fn pace(&self, bytes: u64) -> Pace {
         let largest = self.inboxes.staging.receive.slot_bytes().min(self.producers_slot_bytes);
         // Each copy on a GPU has a delay of its own, so there a chunk fills a slot.
-        let chunk_bytes = if self.on_host { HOST_PACE.chunk_bytes.min(largest) } else { largest };
-        Pace { chunk_bytes, ..HOST_PACE }
+        match self.on_host {
+            true => Pace::streamed(bytes, largest, DEPTH),
+            false => Pace { chunk_bytes: largest, depth: DEPTH },
+        }
     }
 
     fn fetch<'a>(

@@ -21,10 +21,9 @@ use crate::{
     memory::Device,
 };
 
-/// One thread streams about 25 Gb/s, so a chunk is 330 microseconds of data, against a round trip of
-/// some 50 in a data centre. It is small enough to be still in cache when the other end of a
-/// loopback reads it, and it is the most that a short load waits for on each connection.
-const CHUNK_BYTES: u64 = 1 << 20;
+/// One thread streams about 25 Gb/s, so a chunk is 670 microseconds of data, against a round trip of
+/// some 50 in a data centre. It is the most that a short load waits for on each connection.
+const CHUNK_BYTES: u64 = 2 << 20;
 /// While one connection waits out its round trip or the kernel's pacing, the thread has others.
 const CONNECTIONS_PER_THREAD: usize = 4;
 /// At 25 Gb/s each, twice what fills a 400 Gb/s link.
@@ -89,11 +88,13 @@ impl Transport for Tcp {
         Route { transport: "tcp", fabric: Fabric::Tcp }
     }
 
-    fn pace(&self) -> Pace {
+    fn pace(&self, bytes: u64) -> Pace {
+        let depth = self.connections.count + 1;
         // Each copy on a GPU has a delay of its own, so there a chunk fills a slot.
-        let on_host = self.side.device == Device::Host;
-        let chunk_bytes = if on_host { CHUNK_BYTES } else { self.side.slots.slot_bytes() };
-        Pace { chunk_bytes, depth: self.connections.count + 1 }
+        match self.side.device {
+            Device::Host => Pace::streamed(bytes, CHUNK_BYTES, depth),
+            Device::Gpu(_) => Pace { chunk_bytes: self.side.slots.slot_bytes(), depth },
+        }
     }
 
     fn fetch<'a>(

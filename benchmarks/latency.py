@@ -61,10 +61,34 @@ def burst(pair: Ferry) -> list[float]:
         times.append(time.perf_counter() - started)
         if outcome.status != "loaded":
             raise RuntimeError(outcome)
+    wait_released(pair)
+    return times
+
+
+def engine_thread_burst(pair: Ferry, tokens: int) -> tuple[list[float], list[float]]:
+    """The same as `engine_thread`, for calls that follow each other with no pause."""
+    token_ids, span = list(range(1000, 1000 + tokens)), tokens // BLOCK_TOKENS
+    tickets = [
+        kvferry.new_ticket("kv_producer", [pair.producer.address], tokens) for _ in range(BURST)
+    ]
+    times: tuple[list[float], list[float]] = [], []
+    futures = []
+    for call, spent in zip((pair.producer.offer, pair.consumer.load), times, strict=True):
+        for n, ticket in enumerate(tickets):
+            blocks = list(range(n * span, (n + 1) * span))
+            started = time.perf_counter()
+            futures.append(call(str(n), ticket, blocks, token_ids))
+            spent.append(time.perf_counter() - started)
+    if any(future.result().status != "loaded" for future in futures if future):
+        raise RuntimeError("a load failed")
+    wait_released(pair)
+    return times
+
+
+def wait_released(pair: Ferry) -> None:
     released = 0
     while (released := released + len(pair.producer.poll_released())) < BURST:
         time.sleep(0.0005)
-    return times
 
 
 def cpu_seconds(pid: int) -> float:
@@ -100,6 +124,10 @@ def main() -> None:
                 bursts["an empty gRPC call"].append(time.perf_counter() - started)
             for name, pair in pairs.items():
                 bursts[f"a load of one block (128 KiB), {name}"] += burst(pair)
+            for call, each in zip(
+                ("offer", "load"), engine_thread_burst(tiny_cells, 4096), strict=True
+            ):
+                bursts[f"the caller's time in {call}, 4,096 tokens"] += each
 
         sidecar = pairs["nixl"].sidecars[1].pid
         before = cpu_seconds(sidecar)

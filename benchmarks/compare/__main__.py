@@ -9,6 +9,7 @@ import random
 import statistics
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ OVER_TCP = {"UCX_TLS": "tcp"}
 PEERS: dict[str, tuple[peers.End, dict[str, str]]] = {
     "embedded NIXL": (peers.nixl, OVER_TCP),
     "tuned NIXL": (peers.nixl, OVER_TCP | peers.UCX_TUNING),
+    "NIXL writing": (partial(peers.nixl, write=True), OVER_TCP),
     "Mooncake": (peers.mooncake, peers.MOONCAKE),
     "plain socket": (peers.plain_socket, {}),
     "NIXL on one host": (peers.nixl, {}),
@@ -31,9 +33,9 @@ FERRIES = {"kvferry nixl": OVER_TCP, "kvferry tcp": {}, "kvferry local": {}}
 #: Each of kvferry's paths, and the peers whose best it is set against.
 RATIOS = [
     ("kvferry nixl", ["embedded NIXL"]),
-    ("kvferry nixl", ["tuned NIXL"]),
+    ("kvferry nixl", ["tuned NIXL", "NIXL writing"]),
     ("kvferry tcp", ["embedded NIXL"]),
-    ("kvferry tcp", ["tuned NIXL", "Mooncake"]),
+    ("kvferry tcp", ["tuned NIXL", "NIXL writing", "Mooncake"]),
     ("kvferry tcp", ["plain socket"]),
     ("kvferry local", ["NIXL on one host"]),
     ("kvferry local", ["memcpy"]),

@@ -11,6 +11,7 @@ PANELS = {
         "kvferry tcp": "#0b5cad",
         "kvferry nixl": "#5aa2e6",
         "plain socket": "#4d4d4d",
+        "NIXL writing": "#7a9a7e",
         "tuned NIXL": "#808080",
         "Mooncake": "#b08968",
         "embedded NIXL": "#bfbfbf",
@@ -35,6 +36,6 @@ def draw(path: Path, page_kib: list[int], medians: dict[str, list[float]], load_
         axes.set(title=title, ylabel="GB/s")
         axes.margins(y=0.1)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.09))
+        axes.legend(frameon=False, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.09))
     figure.suptitle(f"{load_mib} MiB of scattered host pages, median of interleaved rounds")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

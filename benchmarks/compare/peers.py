@@ -34,8 +34,11 @@ MOONCAKE = {
 _kept: list[object] = []
 
 
-def nixl(work: Workload, other: Connection, reading: bool) -> Move | None:
-    """NIXL as engines embed it: its Python bindings, and prepared lists of every page."""
+def nixl(work: Workload, other: Connection, reading: bool, write: bool = False) -> Move | None:
+    """NIXL as engines embed it: its Python bindings, and prepared lists of every page.
+
+    With ``write``, the end that is timed has the source, and writes it to the other.
+    """
     api = importlib.import_module("nixl_cu12._bindings")
 
     config = api.nixlAgentConfig()
@@ -43,7 +46,7 @@ def nixl(work: Workload, other: Connection, reading: bool) -> Move | None:
     config.useProgThread, config.pthrDelay = True, 100_000
     agent = api.nixlAgent("reader" if reading else "source", config)
     backend = agent.createBackend("UCX", {})
-    memory = Memory(work.target if reading else work.source)
+    memory = Memory(work.target if reading != write else work.source)
     agent.registerMem(api.nixlRegDList(api.DRAM_SEG, [(memory.address, memory.size, 0, "")]), [])
     _kept.extend((agent, memory))
     if not reading:
@@ -63,12 +66,13 @@ def nixl(work: Workload, other: Connection, reading: bool) -> Move | None:
     ours, theirs = prepare("", memory.address), prepare("source", remote)
 
     def move(source: Indices, target: Indices) -> None:
+        here, there = (source, target) if write else (target, source)
         request = agent.makeXferReq(
-            api.NIXL_READ,
+            api.NIXL_WRITE if write else api.NIXL_READ,
             ours,
-            target.astype(np.int32),
+            here.astype(np.int32),
             theirs,
-            source.astype(np.int32),
+            there.astype(np.int32),
             "",
             [],
             False,

@@ -240,7 +240,7 @@ impl Node {
         let station = lease.rank.station.clone();
         let slot = Arc::new(slots(&station).take(grant.consumer, self.settings.stall).await?);
         let (range, target) = (range(fetch), slot.clone());
-        self.threads.run(async move { gather(&stream, range, target).await }).await?;
+        self.threads.copy(fetch.bytes, async move { gather(&stream, range, target).await }).await?;
         Ok((station, slot))
     }
 

@@ -114,6 +114,16 @@ impl DataThreads {
         self.handle.metrics().num_workers()
     }
 
+    /// Runs a copy of `bytes` bytes: here, if it is over sooner than a data thread would wake.
+    pub async fn copy(
+        &self,
+        bytes: u64,
+        copy: impl Future<Output = Result<(), Failure>> + Send + 'static,
+    ) -> Result<(), Failure> {
+        const LARGEST_IN_LINE: u64 = 256 << 10;
+        if bytes <= LARGEST_IN_LINE { copy.await } else { self.run(copy).await }
+    }
+
     /// Runs `work` on a data thread. Dropping the future stops it at its next wait.
     pub async fn run<T: Send + 'static>(
         &self,

@@ -33,7 +33,7 @@ pub struct Pulled {
 
 impl Pulled {
     async fn fetch_chunk(&self, range: Range<u64>, sink: &Sink) -> Result<(), Failure> {
-        let stall = self.threads.stall;
+        let (stall, bytes) = (self.threads.stall, range.end - range.start);
         let slot = take_in_turn(&self.queueing, &self.slots, self.producer, stall).await?;
         let (mut chunk, mut fetch) = (Chunk::default(), FetchId(0));
         loop {
@@ -45,7 +45,7 @@ impl Pulled {
                 }
                 Action::Read(theirs) => {
                     // A read that is given up may yet land, so it keeps our slot until it cannot.
-                    let (bytes, quarantine) = (range.end - range.start, slot.begin_read());
+                    let quarantine = slot.begin_read();
                     self.remote.transfer(theirs, &slot, bytes, Box::new(quarantine), stall).await?;
                     Event::ReadEnded
                 }
@@ -54,7 +54,7 @@ impl Pulled {
                     let sink = sink.clone();
                     return self
                         .threads
-                        .run(async move { scatter(slot, range, &sink).await })
+                        .copy(bytes, async move { scatter(slot, range, &sink).await })
                         .await;
                 }
                 Action::Fail(failure) => return Err(failure),

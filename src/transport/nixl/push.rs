@@ -74,8 +74,8 @@ impl Transport for Pushed {
             let landing = inboxes.lend(&slot).await?;
             let written = self.pusher.push(range.clone(), slot.id(), landing);
             inboxes.pulse.wait(threads.stall, written).await??;
-            let sink = sink.clone();
-            threads.run(async move { scatter(slot, range, &sink).await }).await
+            let (bytes, sink) = (range.end - range.start, sink.clone());
+            threads.copy(bytes, async move { scatter(slot, range, &sink).await }).await
         })
     }
 }

@@ -73,7 +73,8 @@ def engine_thread_burst(pair: Ferry, tokens: int) -> tuple[list[float], list[flo
     ]
     times: tuple[list[float], list[float]] = [], []
     futures = []
-    for call, spent in zip((pair.producer.offer, pair.consumer.load), times, strict=True):
+    calls: list[Any] = [pair.producer.offer, pair.consumer.load]
+    for call, spent in zip(calls, times, strict=True):
         for n, ticket in enumerate(tickets):
             blocks = list(range(n * span, (n + 1) * span))
             started = time.perf_counter()

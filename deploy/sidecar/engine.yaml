@@ -70,12 +70,13 @@ spec:
         - name: engine
           image: kvferry-vllm:0.1.0
           command: [vllm, serve, $(MODEL), --port, "8000"]
+          # Overlap needs a router that addresses each prefill pod, and not their Service.
           args:
             - --kv-transfer-config
             - >-
               {"kv_connector": "KvFerryConnector", "kv_connector_module_path": "kvferry.vllm",
               "kv_role": "$(KV_ROLE)", "kv_load_failure_policy": "recompute",
-              "kv_connector_extra_config": {"socket": "/run/kvferry/kvferry.sock"}}
+              "kv_connector_extra_config": {"socket": "/run/kvferry/kvferry.sock", "overlap": false}}
           env:
             - {name: MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
             - {name: KV_ROLE, value: kv_producer}

@@ -1,5 +1,8 @@
 """vllm-router, the example proxy and Dynamo's indexer, in front of the same vLLM engines."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -111,6 +114,29 @@ def test_the_proxy_streams_an_image_prompt_through_encode_prefill_and_decode(cha
     alone = chat_logprobs(chain.decode.stream(CHAT, body | {"cache_salt": "alone"}))
     assert chat_logprobs(chunks) == same(alone)
     assert chat_logprobs(chain.decode.stream(CHAT, other)) != same(alone)
+
+
+def test_the_proxy_starts_both_engines_at_once_after_its_first_request(chain):
+    proxy = chain.start("proxy", 8003, flags="--port 8003 --overlap")
+    proxy.wait_ready()
+    bodies = [chat(text("What does a ferry do? " * 9), salt=f"overlap-{n}") for n in range(2)]
+    for body in bodies:
+        with chain.transferring() as tokens:
+            chunks = proxy.stream(CHAT, body)
+            tokens.append(chunks[-1]["usage"]["prompt_tokens"])
+        assert chat_logprobs(chunks) == same(chat_logprobs(chain.prefill.stream(CHAT, body)))
+
+    # Decode has its request while prefill cannot have answered.
+    os.killpg(chain.prefill.process.pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            answer = pool.submit(proxy.complete, prompt := new_prompt(70))
+            wait_for(lambda: chain.decode_sidecar.status()["loads"], "decode's load")
+        finally:
+            os.killpg(chain.prefill.process.pid, signal.SIGCONT)
+        assert logprobs(answer.result()) == same(logprobs(chain.prefill.complete(prompt)))
+    assert proxy.post(new_prompt(600)).status_code == 400
+    chain.wait_no_lease()
 
 
 def test_the_same_text_with_another_image_is_a_prompt_mismatch(chain):

@@ -13,7 +13,7 @@ from kvferry.vllm.settings import read_settings
 ATTENTION = {"block_size": 16, "num_kv_heads": 1, "head_size": 8, "dtype": torch.bfloat16}
 
 
-def config(extra=None, device="cpu", pcp=1, dcp=1, **model):
+def config(extra=None, device="cpu", pcp=1, dcp=1, name="e", **model):
     usual = {
         "model": "org/name",
         "model_weights": "",
@@ -26,13 +26,15 @@ def config(extra=None, device="cpu", pcp=1, dcp=1, **model):
     return SimpleNamespace(
         kv_transfer_config=SimpleNamespace(
             kv_connector_extra_config={"socket": "s"} if extra is None else extra,
+            engine_id=name,
             kv_role="kv_consumer",
             kv_load_failure_policy="fail",
         ),
         device_config=SimpleNamespace(device_type=device),
         model_config=SimpleNamespace(**usual | model),
         parallel_config=SimpleNamespace(
-            prefill_context_parallel_size=pcp, decode_context_parallel_size=dcp
+            prefill_context_parallel_size=pcp,
+            decode_context_parallel_size=dcp,
         ),
         num_prefill_lookahead_tokens=0,
     )
@@ -60,6 +62,15 @@ def caches(*specs, **settings):
 def test_a_setting_that_cannot_be_served_is_named(settings, named):
     with pytest.raises(kvferry.Error, match=named):
         read_settings(config(**settings))
+
+
+def test_overlap_is_on_unless_several_engines_may_share_an_address():
+    asked = {"socket": "s", "overlap": True}
+    found = [
+        read_settings(one).overlap
+        for one in (config(), config(name="e_dp0"), config(asked, name="e_dp0"))
+    ]
+    assert found == [True, False, True]
 
 
 def test_the_models_name_follows_what_changes_its_pages_unless_it_is_given():

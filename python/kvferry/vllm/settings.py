@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from kvferry.events import Events
 from kvferry.vllm.events import read_events
 
 _KEYS = ("socket", "model", "attach_timeout", "events", "overlap")
+# The only sign of data parallelism that vLLM leaves in the settings of a dense model's engine.
+_DP_RANK = re.compile(r"_dp[0-9]+$")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ def read_settings(vllm_config: Any) -> Settings:
     timeout = extra.get("attach_timeout", 60)
     if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
         raise Error(f'"attach_timeout" is {timeout!r}; it must be a number of seconds')
-    overlap = extra.get("overlap", True)
+    # A router would take one data-parallel rank's identity for that of all behind its address.
+    overlap = extra.get("overlap", not _DP_RANK.search(transfer.engine_id))
     if not isinstance(overlap, bool):
         raise Error(f'"overlap" is {overlap!r}; it must be true or false')
     role, policy = transfer.kv_role, transfer.kv_load_failure_policy

@@ -46,9 +46,9 @@ class Proxy:
         self.allow(control=math.inf, data=math.inf, requests=math.inf)
 
     def held(self, requests=False):
-        """The bytes that have reached the proxy and not yet left it, or those for the producer."""
+        """The bytes for the consumer, or else the producer, that are waiting in the proxy."""
         ends = (end for end in self._sockets if end.fileno() >= 0)
-        ends = (end for end in ends if not requests or end.getsockname()[1] == self._port)
+        ends = (end for end in ends if (end.getsockname()[1] == self._port) == requests)
         counts = (fcntl.ioctl(end, termios.FIONREAD, bytes(4)) for end in ends)
         return sum(int.from_bytes(count, sys.byteorder) for count in counts)
 

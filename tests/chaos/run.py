@@ -128,6 +128,8 @@ class Run:
                 and one.begins < time.monotonic()
             ]
 
+        # Or loads that the last fault has doomed would be put down to this one.
+        self.wait_healed()
         traffic.until(loads_from_node, f"a load from node {node.index}")
         traffic.recent.clear()
         before, hit, start = traffic.in_flight(), loads_from_node(), time.monotonic()
@@ -150,13 +152,17 @@ class Run:
             what = f"node {node.index} to map the pools of its live ranks, and no others"
             self.traffic.until(node.is_whole, what)
 
+    def wait_healed(self):
+        start = time.monotonic()
+        for lane in self.traffic.lanes:
+            what = f"{lane.consumer.name} to load from {lane.producer.name} again"
+            self.traffic.until(lambda lane=lane: lane.last_loaded > start, what)
+
     def checkpoint(self):
         """With every fault mended, each lane loads again, and then all counts return to zero."""
-        traffic, start = self.traffic, time.monotonic()
+        traffic = self.traffic
         traffic.flowing = True
-        for lane in traffic.lanes:
-            what = f"{lane.consumer.name} to load from {lane.producer.name} again"
-            traffic.until(lambda lane=lane: lane.last_loaded > start, what)
+        self.wait_healed()
         with traffic.lock:
             traffic.flowing = False
         traffic.until(lambda: not traffic.in_flight(), "every load to end")

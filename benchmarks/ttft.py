@@ -76,16 +76,30 @@ def start(name: str, cluster: Any, args: argparse.Namespace, stack: ExitStack) -
     return pair
 
 
-def first_token_ms(pair: Pair, prompt: list[int]) -> float:
-    prefill, decode = pair.engines
-    before = decode.transferred()
-    body = rig.completion(prompt, prefill.prefill(prompt), max_tokens=1, logprobs=None, stream=True)
-    started = time.perf_counter()
+def first_token_at(decode: Any, body: dict[str, Any]) -> float:
+    """When a streamed request's first token came."""
     with decode.http.stream("POST", "/v1/completions", json=body) as response:
         events = [(time.perf_counter(), line) for line in response.iter_lines() if line]
-    if '"choices"' not in events[0][1] or decode.transferred() - before != len(prompt):
-        sys.exit(f"{pair.name} did not transfer the prompt: {events[0][1]}\n{decode.log()[-2000:]}")
-    return (events[0][0] - started) * 1e3
+    if '"choices"' not in events[0][1]:
+        sys.exit(f"decode did not answer: {events[0][1]}\n{decode.log()[-2000:]}")
+    return events[0][0]
+
+
+@contextmanager
+def transferring(decode: Any, tokens: int) -> Iterator[None]:
+    before = decode.transferred()
+    yield
+    if decode.transferred() - before != tokens:
+        sys.exit(f"the prompt was not transferred:\n{decode.log()[-2000:]}")
+
+
+def first_token_ms(pair: Pair, prompt: list[int]) -> float:
+    prefill, decode = pair.engines
+    with transferring(decode, len(prompt)):
+        ticket = prefill.prefill(prompt)
+        body = rig.completion(prompt, ticket, max_tokens=1, logprobs=None, stream=True)
+        started = time.perf_counter()
+        return (first_token_at(decode, body) - started) * 1e3
 
 
 def cpu_seconds(leader: int) -> float:

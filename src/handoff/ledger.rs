@@ -2,7 +2,7 @@
 //!
 //! A slot with a read in flight is never handed out again, even after its load has ended: NIXL
 //! cannot cancel, so the read may still land. Such a slot is *quarantined*, and keeps counting
-//! against its peer.
+//! against its peer. Here a write that a producer has been asked for counts as a read.
 
 use std::collections::BTreeMap;
 

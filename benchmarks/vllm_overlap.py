@@ -53,7 +53,7 @@ def main() -> None:
         # A cluster prints its sidecars' logs when it closes.
         stack.enter_context(redirect_stdout(sys.stderr))
         cluster, engines = stack.enter_context(Cluster()), []
-        flags = {"dtype": "bfloat16", "max_model_len": 8192, "max_num_seqs": 4}
+        flags = {"dtype": "float32", "max_model_len": 8192, "max_num_seqs": 4}
         for role in ROLES:
             config = rig.kvferry_config(role, cluster.sidecar(transport=args.transport).socket)
             own = {

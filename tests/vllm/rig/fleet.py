@@ -98,7 +98,10 @@ class Reference:
 
 
 class Smol(Fleet):
-    """SmolLM2: two prefill engines, a decode engine for each policy, and one with no connector."""
+    """SmolLM2: two prefill engines, a decode engine for each policy, and one with no connector.
+
+    They run in float32, since a CPU with no bfloat16 instructions is several times slower in that.
+    """
 
     # Few enough that a test can fill a decode engine's batch, or its cache.
     _SEQUENCES, _BLOCKS = 4, 12
@@ -113,7 +116,7 @@ class Smol(Fleet):
 
         def add(name, env, role, sidecar, policy=None, **flags):
             config = kvferry_config(role, sidecar.socket, policy, attach_timeout=600)
-            return self.add(name, SMOL, env, dtype="bfloat16", kv_transfer_config=config, **flags)
+            return self.add(name, SMOL, env, dtype="float32", kv_transfer_config=config, **flags)
 
         self.prefill = add("prefill", None, "kv_producer", self.producer_sidecar)
         small = {"max_num_seqs": self._SEQUENCES, "num_gpu_blocks_override": self._BLOCKS}
@@ -133,7 +136,7 @@ class Smol(Fleet):
             "fail": add("fail", None, *consumer, **small),
             "recompute": add("recompute", _NO_WORKER_PROCESS, *consumer, "recompute", **small),
         }
-        self.single = self.add("single", SMOL, _NO_WORKER_PROCESS, dtype="bfloat16")
+        self.single = self.add("single", SMOL, _NO_WORKER_PROCESS, dtype="float32")
         for engine in (self.prefill, self.chunked, *self.decode.values()):
             engine.wait_for_log("kvferry: attaching")
         self.producer_sidecar.flags = self._usual
@@ -178,7 +181,7 @@ class Smol(Fleet):
     def agrees(self, prompt, answer):
         """Whether a single engine finds the answer's tokens about as likely as they were reported.
 
-        This is for batches, whose shape changes how bfloat16 rounds.
+        This is for batches, whose shape changes how sums round.
         """
         reported = answer["choices"][0]["logprobs"]
         tokens = [int(token.removeprefix("token_id:")) for token in reported["tokens"]]

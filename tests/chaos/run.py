@@ -206,6 +206,9 @@ def main(folder, route, faults, seed):
     try:
         print(json.dumps(run.run(int(faults))), flush=True)
     except BaseException:
+        # An engine that has died makes the next fault fail, which would hide the cause.
+        codes = {one.name: one.process.exitcode for one in run.traffic.engines}
+        print(f"engines' exit codes: {codes}\n{run.traffic.violation}", file=sys.stderr)
         for node in run.nodes:
             node.sidecar.thaw()
             alive = node.sidecar.process.poll() is None

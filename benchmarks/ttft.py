@@ -68,6 +68,7 @@ def start(name: str, cluster: Any, args: argparse.Namespace, stack: ExitStack) -
             env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
         log = Path(cluster.folder) / f"{name}-{role}.log"
         flags = {"dtype": "float32", "max_model_len": 8192, "kv_transfer_config": config}
+        flags["kv_cache_memory_bytes"] = 512 << 20
         pair.engines.append(rig.Engine(rig.SMOL, log, env, **flags))
         stack.callback(pair.engines[-1].kill)
     for engine in pair.engines:

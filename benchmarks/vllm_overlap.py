@@ -54,6 +54,7 @@ def main() -> None:
         stack.enter_context(redirect_stdout(sys.stderr))
         cluster, engines = stack.enter_context(Cluster()), []
         flags = {"dtype": "float32", "max_model_len": 8192, "max_num_seqs": 4}
+        flags["kv_cache_memory_bytes"] = 512 << 20
         for role in ROLES:
             config = rig.kvferry_config(role, cluster.sidecar(transport=args.transport).socket)
             own = {

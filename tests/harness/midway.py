@@ -21,14 +21,19 @@ def midway(cluster, producer, consumer):
     return handoff, future, proxy
 
 
-def staged(cluster, producer, consumer):
-    """The same with NIXL reads, stopped where the producer has filled slots and not yet said so."""
+def unanswered(cluster, producer, consumer):
+    """Starts a load between sidecars that have met, and holds back all that the producer says."""
     proxy = cluster.proxy(producer.sidecar)
     first = Handoff(producer, consumer, 1, address=proxy.address).offer()
     assert first.load().result(30).status == first.released() == "loaded"
     handoff = Handoff(producer, consumer, TOKENS, address=proxy.address).offered()
     proxy.allow(control=0)
-    future = handoff.load()
+    return handoff, handoff.load(), proxy
+
+
+def staged(cluster, producer, consumer):
+    """A load by NIXL reads, stopped where the producer has filled slots and not yet said so."""
+    handoff, future, proxy = unanswered(cluster, producer, consumer)
     # Too little at a time for the first Staged to slip through behind Opened.
     wait_for(lambda: consumer.sidecar.status()["slots_in_use"] or proxy.allow(control=4))
     # More than a few heartbeats: several chunks are staged, and the word of it is on its way.

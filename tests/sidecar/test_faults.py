@@ -10,7 +10,7 @@ import pytest
 
 import kvferry
 from harness import ROOT, SMALL, Handoff, fill, wait_for
-from harness.midway import MANY_CHUNKS, TOKENS, midway, staged
+from harness.midway import MANY_CHUNKS, TOKENS, midway, staged, unanswered
 
 remote = pytest.mark.parametrize("transport", ["nixl", "tcp"])
 PATIENT = {**MANY_CHUNKS, "stall_timeout": "60s", "lease_ttl": "120s"}
@@ -65,12 +65,7 @@ def test_a_frozen_producer_that_wakes_touches_no_page_and_is_used_again(cluster,
 
 def frozen_with_writes_asked(cluster, producer, consumer):
     """Starts a load whose producer, once it is thawed, will write to the consumer's slots."""
-    proxy = cluster.proxy(producer.sidecar)
-    first = Handoff(producer, consumer, 1, address=proxy.address).offer()
-    assert first.load().result(30).status == first.released() == "loaded"
-    handoff = Handoff(producer, consumer, TOKENS, address=proxy.address).offered()
-    proxy.allow(control=0)
-    future = handoff.load()
+    handoff, future, proxy = unanswered(cluster, producer, consumer)
     wait_for(lambda: proxy.held() > 100, "the producer to accept the load")
     producer.sidecar.freeze()
     proxy.open()

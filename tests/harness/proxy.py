@@ -8,6 +8,9 @@ import sys
 import termios
 import threading
 
+#: The `tcp` transport's chunks are at least 512 KiB, and it scatters at least every 256 KiB.
+MOST_OF_A_CHUNK = 400_000
+
 
 class Proxy:
     """Put ``address`` in a ticket in place of ``target``.
@@ -24,6 +27,7 @@ class Proxy:
         self.address = f"127.0.0.1:{self._port}"
         self._changed = threading.Condition()
         self._budget = {"control": math.inf, "data": math.inf, "requests": math.inf}
+        self._each_data = math.inf
         self._sockets = []
         self.passed = {"control": 0, "data": 0, "requests": 0}
         self.connections = 0
@@ -34,7 +38,7 @@ class Proxy:
     def allow(self, *, control=None, data=None, requests=None):
         """Lets this many more bytes reach the consumer, or with ``requests`` the producer.
 
-        ``math.inf`` lifts the limit.
+        Connections of one kind share the bytes, in no set order. ``math.inf`` lifts the limit.
         """
         with self._changed:
             for kind, budget in (("control", control), ("data", data), ("requests", requests)):
@@ -42,7 +46,16 @@ class Proxy:
                     self._budget[kind] = budget
             self._changed.notify_all()
 
+    def stop_within_first_chunks(self):
+        """Stops each data connection in its first chunk, whichever of them gets ahead.
+
+        A load of more than a chunk then has an intact prefix, and cannot finish.
+        """
+        with self._changed:
+            self._each_data = MOST_OF_A_CHUNK
+
     def open(self):
+        self._each_data = math.inf
         self.allow(control=math.inf, data=math.inf, requests=math.inf)
 
     def held(self, requests=False):
@@ -88,10 +101,12 @@ class Proxy:
         self._pump(far, near, kind)
 
     def _pump(self, source, target, kind):
+        so_far = 0
         with contextlib.suppress(OSError):
             # Only peeks, so that what is held back stays where `held` can count it.
             while data := source.recv(1 << 16, socket.MSG_PEEK):
-                count = self._take(kind, len(data))
+                count = self._take(kind, len(data), so_far)
+                so_far += count
                 if self.heard is not None:
                     self.heard.extend(data[:count])
                 target.sendall(data[:count])
@@ -100,10 +115,13 @@ class Proxy:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    def _take(self, kind, wanted):
+    def _take(self, kind, wanted, so_far):
+        def room():
+            return min(self._budget[kind], self._each_data - so_far if kind == "data" else math.inf)
+
         with self._changed:
-            self._changed.wait_for(lambda: self._budget[kind] > 0)
-            count = min(wanted, self._budget[kind])
+            self._changed.wait_for(lambda: room() > 0)
+            count = min(wanted, room())
             self._budget[kind] -= count
             self.passed[kind] += count
             return count

@@ -29,7 +29,7 @@ def test_metrics_add_up_after_a_run_with_faults(cluster):
     assert whole.load().result(30).reason == "lease_gone"
     assert whole.load(ticket={"odd": "label"}).result(30).reason == "bad_ticket"
     proxy = cluster.proxy(far)
-    proxy.allow(data=1000 * TOKEN_BYTES)
+    proxy.stop_within_first_chunks()
     broken = Handoff(producer, consumer, 2000, address=proxy.address).offer()
     future = broken.load()
     wait_for(broken.progress)

@@ -63,7 +63,7 @@ def test_tls_hides_pages_and_control_messages_from_the_path(cluster, ours, tls):
 def test_a_tls_stream_that_breaks_keeps_its_intact_prefix(cluster, ours):
     producer, consumer = between(cluster, ours.issue(), ours.issue())
     proxy = cluster.proxy(producer.sidecar)
-    proxy.allow(data=700_000)
+    proxy.stop_within_first_chunks()
     handoff = Handoff(producer, consumer, 2000, address=proxy.address).offer()
     future = handoff.load()
     wait_for(handoff.progress)

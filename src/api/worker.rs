@@ -81,7 +81,7 @@ fn refusal(error: AttachError) -> Status {
         AttachError::Invalid(_) => tonic::Code::InvalidArgument,
         AttachError::Taken(_) => tonic::Code::AlreadyExists,
         AttachError::NoRoom(_) => tonic::Code::ResourceExhausted,
-        AttachError::Draining => tonic::Code::Unavailable,
+        AttachError::Draining | AttachError::Detaching(_) => tonic::Code::Unavailable,
     };
     Status::new(code, error.to_string())
 }

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -22,7 +22,7 @@ import json, sys
 from cuda_stand_in.rig import Rig
 from types import SimpleNamespace
 with Rig() as rig:
-    rank = rig.rank(SimpleNamespace(socket=sys.argv[1]), "kv_consumer", 1)
+    rank = rig.rank(SimpleNamespace(socket=sys.argv[1]), "kv_consumer", 1, engine_id="decode")
     rig.ranks.clear()
 print(flush=True)
 for line in sys.stdin:
@@ -66,10 +66,8 @@ def test_a_released_lease_does_not_end_until_its_gathers_have_finished(rig, tran
     rig.wait_idle()
 
 
-def test_a_killed_engines_pool_is_unmapped_once_its_copy_has_finished(rig):
-    sidecar = rig.sidecar()
-    handoff = Handoff(*rig.ranks_on((sidecar, sidecar), (1, 0)), 1000).offer()
-    before = mapped(sidecar)
+def kill_during_its_copy(sidecar, handoff):
+    """The engine "decode" dies, and the copy into its pool stays running."""
     env = os.environ | {"PYTHONPATH": f"{ROOT}/python:{ROOT}/tests", "CUDA_VISIBLE_DEVICES": "0,1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-c", ENGINE, sidecar.socket]
@@ -82,11 +80,32 @@ def test_a_killed_engines_pool_is_unmapped_once_its_copy_has_finished(rig):
             sidecar.driver.wait_held()
         finally:
             engine.kill()
+
+
+def test_a_killed_engines_pool_is_unmapped_once_its_copy_has_finished(rig):
+    sidecar = rig.sidecar()
+    handoff = Handoff(*rig.ranks_on((sidecar, sidecar), (1, 0)), 1000).offer()
+    before = mapped(sidecar)
+    kill_during_its_copy(sidecar, handoff)
     time.sleep(GRACE)
     assert mapped(sidecar) == before + 2
     sidecar.driver.release()
     wait_for(lambda: mapped(sidecar) == before, "the pool to be unmapped", timeout=10)
     assert handoff.released() == "released"
+
+
+def test_a_restarted_engine_waits_for_a_predecessor_that_is_slow_to_detach(rig):
+    sidecar = rig.sidecar()
+    kill_during_its_copy(sidecar, Handoff(*rig.ranks_on((sidecar, sidecar), (1, 0)), 1000).offer())
+    with ThreadPoolExecutor() as threads:
+        try:
+            restart = threads.submit(
+                rig.rank, sidecar, "kv_consumer", HOST, engine_id="decode", timeout=60
+            )
+            wait_for(lambda: restart.done() or "still detaching" in sidecar.log())
+        finally:
+            sidecar.driver.release()
+        assert restart.result().attached
 
 
 def test_pools_of_two_gpus_are_each_unmapped_in_their_own_context(rig):

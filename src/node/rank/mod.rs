@@ -53,6 +53,9 @@ pub enum AttachError {
          worker once", .0.rank, .0.engine
     )]
     Taken(Consumer),
+    /// A rank in that place has gone, and its copies are ending or its pool is being unmapped.
+    #[error("rank {} of engine {:?} is still detaching; attach again", .0.rank, .0.engine)]
+    Detaching(Consumer),
     /// Too many ranks, or no memory for the device's staging.
     #[error("{0}")]
     NoRoom(String),
@@ -138,7 +141,7 @@ impl Node {
         let (rank, pool) = made.map_err(|error| AttachError::Invalid(error.to_string()))??;
         let rank = Arc::new(rank);
         let seated = timeout(WAIT_FOR_PREDECESSOR, self.seat(&rank)).await;
-        seated.map_err(|_| AttachError::Taken(rank.who.clone()))??;
+        seated.map_err(|_| self.why_unseated(rank.who.clone()))??;
         let Consumer { engine, rank: number, .. } = &rank.who;
         let relay = self.open_relay(&rank, events).await.inspect_err(|_| self.unseat(&rank))?;
         if rank.role.may_offer() {
@@ -213,6 +216,13 @@ impl Node {
                 }
             }
             left.await;
+        }
+    }
+
+    fn why_unseated(&self, who: Consumer) -> AttachError {
+        match self.ranks.lock().get(&(who.engine.clone(), who.rank)) {
+            Some(seated) if !seated.work.is_closed() => AttachError::Taken(who),
+            _ => AttachError::Detaching(who),
         }
     }
 

@@ -46,7 +46,7 @@ def check_namespaces():
         )
 
 
-def start(folder, route, faults, seed):
+def start(folder, route, *arguments):
     env = {
         **os.environ,
         "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'tests'}",
@@ -54,7 +54,7 @@ def start(folder, route, faults, seed):
         "OPENBLAS_NUM_THREADS": "1",
         "TMPDIR": folder,
     }
-    command = [sys.executable, "-c", INSIDE, folder, route, str(faults), str(seed)]
+    command = [sys.executable, "-c", INSIDE, folder, route, *map(str, arguments)]
     with Path(folder, f"{route}-faults.log").open("w") as log:
         return subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *ISOLATE, *command],
@@ -93,12 +93,15 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="shared among the routes")
     parser.add_argument("--route", choices=ROUTES, help="by default all, at once")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 30))
+    parser.add_argument(
+        "--stall", type=float, default=0.3, help="the shortest stall timeout, in seconds"
+    )
     options = parser.parse_args()
     check_namespaces()
     routes = [options.route] if options.route else ROUTES
     folder, each = tempfile.mkdtemp(prefix="kvf-chaos-"), -(-options.faults // len(routes))
     print(f"seed {options.seed}; the logs are in {folder}, and stay if the run fails", flush=True)
-    runs = {name: start(folder, name, each, options.seed) for name in routes}
+    runs = {name: start(folder, name, each, options.seed, options.stall) for name in routes}
     for route, run in runs.items():
         report, _ = run.communicate()
         if run.returncode == 0:

@@ -18,7 +18,7 @@ from chaos.traffic import EngineProcess, Traffic
 from harness import Sidecar
 
 # Unequal, so that a patient consumer's read can outlast an impatient producer's loan of a slot.
-STALL_SECONDS = (0.9, 0.3, 0.3)
+STALL_FACTORS = (3, 1, 1)
 #: Each kind of cluster, with its transport and fabric. NIXL writes over tcp, and reads over shm.
 ROUTES = {"nixl-tcp": ("nixl", "tcp"), "nixl-shm": ("nixl", "shm"), "tcp": ("tcp", "tcp")}
 #: Its sidecar is never killed, so whatever leaks piles up there.
@@ -29,8 +29,8 @@ SPARE_DESCRIPTORS = 48
 
 
 class Node:
-    def __init__(self, host, folder, route):
-        self.host, self.index, self.stall = host, host.index, STALL_SECONDS[host.index]
+    def __init__(self, host, folder, route, stall):
+        self.host, self.index, self.stall = host, host.index, stall * STALL_FACTORS[host.index]
         transport, fabric = ROUTES[route]
         self.sidecar = Sidecar(
             folder,
@@ -64,9 +64,10 @@ class Node:
 
 
 class Run:
-    def __init__(self, folder, route, seed):
+    def __init__(self, folder, route, seed, stall):
         self.rng = random.Random(seed)
-        self.nodes = [Node(host, folder, route) for host in network.build(len(STALL_SECONDS))]
+        hosts = network.build(len(STALL_FACTORS))
+        self.nodes = [Node(host, folder, route, stall) for host in hosts]
         self.traffic = Traffic(self.nodes, ROUTES[route], random.Random(seed + 1))
         self.kinds = ["kill sidecar", "freeze sidecar", "partition", "kill engine", "freeze engine"]
         self.kinds += ["cut fabric"] * 2 * (route != "tcp")
@@ -201,8 +202,8 @@ class Run:
         }
 
 
-def main(folder, route, faults, seed):
-    run = Run(folder, route, int(seed))
+def main(folder, route, faults, seed, stall):
+    run = Run(folder, route, int(seed), float(stall))
     try:
         print(json.dumps(run.run(int(faults))), flush=True)
     except BaseException:

@@ -1,16 +1,24 @@
 //! One data connection, from either end. Any error leaves it unusable: drop it.
 
-use std::{future::Future, io, ops::Range, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{
+    io,
+    ops::Range,
+    os::fd::{AsFd, AsRawFd},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use rustix::net::SendFlags;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt, Interest},
     net::TcpStream,
-    time::timeout,
 };
 
-use super::sealed;
+use super::{
+    patience::{broken, while_draining, within},
+    sealed,
+};
 use crate::{
     handoff::{Address, Failure, Reason, SidecarId},
     layout::{Cursor, Run},
@@ -171,7 +179,11 @@ impl Connection {
                     false => holder.memory().receive(socket.as_fd(), cursor),
                 }
             };
-            let bytes = within(self.stall, socket.async_io(direction, call)).await?;
+            let call = socket.async_io(direction, call);
+            let bytes = match direction.is_writable() {
+                true => while_draining(self.stall, socket.as_raw_fd(), call).await?,
+                false => within(self.stall, call).await?,
+            };
             if bytes == 0 {
                 return Err(broken(io::ErrorKind::UnexpectedEof.into()));
             }
@@ -194,19 +206,4 @@ async fn expect(
         true => Ok(()),
         false => Err(Reason::TransportError.because("something else answered the data connection")),
     }
-}
-
-pub(super) async fn within<T>(
-    limit: Duration,
-    io: impl Future<Output = io::Result<T>>,
-) -> Result<T, Failure> {
-    let stalled =
-        |_| Reason::Stalled.because(format!("the data connection was silent for {limit:?}"));
-    timeout(limit, io).await.map_err(stalled)?.map_err(broken)
-}
-
-fn broken(error: io::Error) -> Failure {
-    (error.downcast::<Failure>()).unwrap_or_else(|error| {
-        Reason::PeerLost.because(format!("the data connection broke: {error}"))
-    })
 }

@@ -5,6 +5,7 @@
 //! confirmation is needed.
 
 mod connection;
+mod patience;
 mod sealed;
 
 use std::{ops::Range, sync::Arc};

@@ -3,11 +3,11 @@
 //! They pass through a buffer of our own, so pages are held only for a copy and never while the
 //! cipher or the peer is waited for.
 
-use std::{sync::Arc, time::Duration};
+use std::{os::fd::AsRawFd, sync::Arc, time::Duration};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
-use super::connection::within;
+use super::patience::{while_draining, within};
 use crate::{
     handoff::Failure,
     layout::{Cursor, Run},
@@ -28,11 +28,12 @@ pub(super) async fn pump(
 ) -> Result<(), Failure> {
     let (all, mut done) = (runs.iter().map(Run::total).sum::<u64>(), 0);
     let (mut cursor, mut buffer) = (Cursor::new(runs), vec![0; all.min(PIECE_BYTES) as usize]);
+    let socket = stream.get_ref().0.get_ref().as_raw_fd();
     while done < all {
         let piece = &mut buffer[..(all - done).min(PIECE_BYTES) as usize];
         if direction.is_writable() {
             enter()?.memory().pack(&mut cursor, piece)?;
-            within(stall, stream.write_all(piece)).await?;
+            while_draining(stall, socket, stream.write_all(piece)).await?;
         } else {
             within(stall, stream.read_exact(piece)).await?;
             enter()?.memory().unpack(&mut cursor, piece)?;
@@ -40,5 +41,5 @@ pub(super) async fn pump(
         done += piece.len() as u64;
         progress(done);
     }
-    within(stall, stream.flush()).await
+    while_draining(stall, socket, stream.flush()).await
 }

@@ -28,7 +28,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Abandoned reads have not ended. A peer is frozen or cut off.
+          summary: Abandoned transfers have not ended. A peer is frozen or cut off.
       - alert: KvferryFellBackToTcp
         expr: |
           sum by (instance) (rate(kvferry_load_bytes_total{fabric=~".*tcp.*"}[5m])) > 0

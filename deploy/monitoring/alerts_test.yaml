@@ -65,7 +65,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
-              summary: Abandoned reads have not ended. A peer is frozen or cut off.
+              summary: Abandoned transfers have not ended. A peer is frozen or cut off.
   - interval: 1m
     input_series:
       - series: kvferry_load_bytes_total{fabric="tcp", instance="bad"}

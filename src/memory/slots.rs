@@ -130,8 +130,8 @@ impl SlotPool {
                 Err(_) if self.state.lock().ledger.can_serve(peer) => {}
                 _ => {
                     return Err(Reason::Stalled.because(
-                        "every slot that this peer may use is quarantined: its earlier reads have \
-                         not ended",
+                        "every slot that this peer may use is quarantined: its earlier transfers \
+                         have not ended",
                     ));
                 }
             }

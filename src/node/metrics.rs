@@ -232,7 +232,11 @@ impl Node {
             ("active_holds", "Tickets renewed while they queue", status.holds as usize),
             ("slots", "Slots of all stagings", slots as usize),
             ("slots_in_use", "Slots that carry a chunk", status.slots_in_use as usize),
-            ("slots_quarantined", "Slots under abandoned transfers", status.slots_quarantined as usize),
+            (
+                "slots_quarantined",
+                "Slots under abandoned transfers",
+                status.slots_quarantined as usize,
+            ),
             ("event_blocks", "Blocks known to be stored", relays(|r| r.stored_blocks as usize)),
             ("event_subscribers", "Connected routers", relays(|r| r.subscribers as usize)),
             ("event_sources_down", "Engines whose publisher is not connected", unheard),

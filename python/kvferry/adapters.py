@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kvferry import checkpoint
 from kvferry.errors import Error
 from kvferry.events import Events
 
@@ -60,10 +61,15 @@ def _exists(hook: str) -> bool:
 
 
 def name_weights(source: str, revision: str | None, quantization: str | None, rope: object) -> str:
-    """The model's source, and the settings that change its keys and values."""
-    name = source
-    if revision:
-        name += f"@{revision}"
+    """A ``model`` for an engine that has loaded the checkpoint in the folder ``source``.
+
+    A checkpoint is known by its tensors. Any other source is taken for a name of the weights.
+    """
+    digests = checkpoint.read_folder(source) if os.path.isdir(source) else None
+    if digests:
+        name = checkpoint.name_of(digests)
+    else:
+        name = f"{source}@{revision}" if revision else source
     if quantization:
         name += f" {quantization}"
     if rope:

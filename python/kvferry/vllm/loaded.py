@@ -1,0 +1,81 @@
+"""Following the models of a worker's process, from before they are loaded.
+
+vLLM makes a worker's connector only after that, so the plugin starts this.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from kvferry.vllm.siblings import uses_kvferry
+from kvferry.vllm.watch import Watch
+
+if TYPE_CHECKING:
+    from kvferry.weights import Weights
+
+_LOADERS = "vllm.model_executor.model_loader"
+#: What is wrapped in a worker of an engine that uses the connector.
+HOOKS = (
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
+    f"{_LOADERS}.base_loader:BaseModelLoader.create_model",
+    f"{_LOADERS}.default_loader:DefaultModelLoader._get_weights_iterator",
+    f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights",
+)
+
+#: vLLM's worker, unless this process has none or the plugin came too late.
+worker: Any = None
+#: Those of the models that its loaders have built: the target's, and then any drafter's.
+weights: list[Weights] = []
+_watch = Watch()
+
+
+@functools.cache
+def follow_worker() -> None:
+    try:
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        _watch.before(WorkerWrapperBase, "init_device", _starting)
+    except (ImportError, AttributeError):
+        # The connector refuses this vLLM, and an engine without the connector does not mind.
+        return
+
+
+def _starting(wrapper: Any) -> None:
+    global worker
+    if uses_kvferry(wrapper.vllm_config.kv_transfer_config):
+        worker = wrapper.worker
+        weights.clear()
+        _follow_loaders()
+
+
+@functools.cache
+def _follow_loaders() -> None:
+    from kvferry.vllm.versions import require_hooks
+
+    require_hooks()
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    from kvferry.weights import Weights
+
+    prefix = ""
+
+    def opening(_loader: object, source: Any) -> None:
+        nonlocal prefix
+        prefix = source.prefix
+
+    def found(prepared: tuple[Any, ...], *_: object) -> None:
+        _, files, are_safetensors, *_rest = prepared
+        if are_safetensors and Weights.loading is not None:
+            Weights.loading.add_files(files, prefix)
+
+    _watch.after(BaseModelLoader, "create_model", lambda model, *_: weights.append(Weights(model)))
+    _watch.before(DefaultModelLoader, "_get_weights_iterator", opening)
+    _watch.after(DefaultModelLoader, "_prepare_weights", found)
+
+
+def models() -> list[Any]:
+    """The root modules: the target, and then any drafter."""
+    built = [one.model for one in weights]
+    return built or ([worker.get_model()] if worker is not None else [])

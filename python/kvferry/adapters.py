@@ -41,10 +41,13 @@ class Versions:
     def require(self, version: str, hooks: Iterable[str]) -> None:
         """Refuses an engine that lacks one of ``hooks``, each written ``module:Class.method``."""
         if missing := [hook.partition(":")[2] for hook in hooks if not _exists(hook)]:
-            raise Error(
-                f"kvferry needs {', '.join(missing)}, which {self.engine} {version} lacks; "
-                f"install a version from {self.oldest} to {self.newest}"
-            )
+            raise self.lacks(version, missing)
+
+    def lacks(self, version: str, names: Iterable[str]) -> Error:
+        return Error(
+            f"kvferry needs {', '.join(names)}, which {self.engine} {version} lacks; "
+            f"install a version from {self.oldest} to {self.newest}"
+        )
 
 
 def _numbers(version: str) -> tuple[int, ...]:

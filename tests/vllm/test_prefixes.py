@@ -4,8 +4,7 @@ import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvferry.vllm.prefixes import Prefix
-from kvferry.vllm.prompts import prompt_of
+from kvferry.vllm.prompts import digest_of, name_of
 from vllm import SamplingParams
 
 LENGTH = 40
@@ -23,9 +22,9 @@ def images(*names):
 
 def agree(one, other, lookahead=0):
     """For how many positions the two requests have the same name."""
-    first, second = (Prefix(each, lookahead) for each in (one, other))
-    ends = range(first.known_tokens + 1)
-    return max((end for end in ends if first.between(0, end) == second.between(0, end)), default=0)
+    ends = range(LENGTH - lookahead + 1)
+    same = (e for e in ends if name_of(one, 0, e, lookahead) == name_of(other, 0, e, lookahead))
+    return max(same, default=0)
 
 
 def test_media_part_prompts_from_their_first_token():
@@ -37,9 +36,9 @@ def test_media_part_prompts_from_their_first_token():
 
 
 def test_a_name_is_the_same_whole_and_in_parts():
-    prefix = Prefix(request(**images("a", "b")), 1)
-    parts = [prefix.between(start, start + 3).token_ids.tolist() for start in range(0, 39, 3)]
-    assert [one for part in parts for one in part] == prefix.between(0, 39).token_ids.tolist()
+    both = request(**images("a", "b"))
+    parts = [name_of(both, start, start + 3, 1).token_ids.tolist() for start in range(0, 39, 3)]
+    assert [one for part in parts for one in part] == name_of(both, 0, 39, 1).token_ids.tolist()
 
 
 def test_a_drafters_first_tokens_are_part_of_the_name():
@@ -53,9 +52,12 @@ def test_prompt_embeddings_and_their_places_are_part_of_the_name():
         return request([0] * LENGTH, prompt_embeds=embeds, prompt_is_token_ids=mask)
 
     assert agree(embedded(1.0), embedded(1.0)) == LENGTH
-    assert agree(embedded(1.0), embedded(2.0)) == agree(embedded(1.0), embedded(1.0, 5)) == 0
+    assert agree(embedded(1.0), embedded(2.0)) == 1
+    assert agree(embedded(1.0), embedded(1.0, 5)) == 0
+    assert digest_of(embedded(1.0), LENGTH) != digest_of(embedded(1.0, 5), LENGTH)
 
 
-def test_plain_text_is_shared_under_the_name_that_its_ticket_has():
-    salted = request(cache_salt="mine")
-    assert Prefix(salted, 0).between(0, LENGTH) == prompt_of(salted, LENGTH)
+def test_a_prompt_is_shared_under_the_name_that_its_ticket_has():
+    one = request(cache_salt="mine", **images("a"))
+    shared = name_of(one, 0, 32)
+    assert shared.token_ids.digest(32, shared.context) == digest_of(one, 32).token_ids

@@ -12,7 +12,7 @@ import kvferry
 from kvferry.vllm.consumer import Consumer
 from kvferry.vllm.groups import CacheGroup, Caches
 from kvferry.vllm.producer import Producer
-from kvferry.vllm.prompts import read_on_arrival, tokens_of
+from kvferry.vllm.prompts import name_of, read_on_arrival
 from kvferry.vllm.requests import stop_after
 from kvferry.vllm.watch import Watch
 from vllm import SamplingParams
@@ -61,5 +61,5 @@ def test_generated_tokens_follow_a_prompt_that_was_cut_short(arrive):
     request = arrive(TO_PREFILL)
     stop_after(request, 100)
     request.append_output_token_ids([7, 8])
-    assert tokens_of(request, 98, 200).tolist() == [98, 99, 7, 8]
-    assert tokens_of(request, 101, 102).tolist() == [8]
+    assert name_of(request, 98, 200).token_ids.tolist() == [98, 99, 7, 8]
+    assert name_of(request, 101, 102).token_ids.tolist() == [8]

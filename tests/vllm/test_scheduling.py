@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from rig import tiny
 from rig.engine import TO_PREFILL
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -13,7 +14,7 @@ from kvferry.vllm.commands import Cancel, Hold, Load, Offer, Release
 from kvferry.vllm.consumer import Consumer
 from kvferry.vllm.groups import CacheGroup, Caches
 from kvferry.vllm.producer import Producer
-from kvferry.vllm.prompts import digest_of, prompt_of
+from kvferry.vllm.prompts import digest_of
 from kvferry.vllm.requests import Kin
 from vllm import SamplingParams
 
@@ -75,26 +76,32 @@ def test_kinship_is_read_from_the_ends_of_an_id(request_id, child, prompt_index)
     assert (kin.child, kin.prompt_index) == (child, prompt_index)
 
 
-def test_everything_that_changes_the_pages_changes_the_context():
+def adapter(folder, name="a", number=1, **options):
+    return LoRARequest(name, number, str(tiny.save_lora(folder, "layers.0", **options)))
+
+
+def test_everything_that_changes_the_pages_changes_the_name(tmp_path):
     variants = [
         {},
         {"cache_salt": "a"},
         {"cache_salt": "b"},
-        {"lora_request": LoRARequest("a", 1, "one")},
-        {"lora_request": LoRARequest("b", 1, "one")},
-        {"lora_request": LoRARequest("a", 1, "two")},
+        {"lora_request": adapter(tmp_path / "one")},
+        {"lora_request": adapter(tmp_path / "other weights", seed=3)},
+        {"lora_request": adapter(tmp_path / "other scale", alpha=16)},
         {"mm_features": image("cat")},
         {"mm_features": image("dog")},
         {"mm_features": image("cat", offset=5)},
         {"prompt_embeds": torch.zeros(40, 4, dtype=torch.bfloat16)},
         {"prompt_embeds": torch.ones(40, 4, dtype=torch.bfloat16)},
     ]
-    assert len({prompt_of(request(None, **v), 40).context for v in variants}) == len(variants)
+    names = {digest_of(request(None, **v), 40).token_ids.compute() for v in variants}
+    assert len(names) == len(variants)
 
 
-def test_the_context_ignores_engine_local_numbers_and_what_lies_past_the_ticket():
-    one = request(None, lora_request=LoRARequest("a", 1, "path"))
-    other = request(None, lora_request=LoRARequest("a", 2, "path"), mm_features=image("cat", 32))
+def test_the_name_ignores_where_an_adapter_is_and_what_lies_past_the_ticket(tmp_path):
+    one = request(None, lora_request=adapter(tmp_path / "here"))
+    there = adapter(tmp_path / "there", "b", 2)
+    other = request(None, lora_request=there, mm_features=image("cat", 32))
     assert digest_of(one, 32) == digest_of(other, 32)
 
 
@@ -241,7 +248,11 @@ def test_only_behind_dynamo_does_decode_take_prefills_word_for_the_media(own, be
     assert (offer.prompt == hold.prompt) == behind_dynamo
 
 
-@pytest.mark.parametrize("told", [7, "{", "7", "[7]", "[[[]]]", "[" * 100_000], ids=range(6))
+@pytest.mark.parametrize(
+    "told",
+    [7, "{", "7", "[7]", "[[[]]]", "[" * 100_000, '[["a", -1, 8]]', '[["a", 0, 1000]]'],
+    ids=range(8),
+)
 def test_media_names_that_cannot_be_read_are_ignored(told):
     one, consumer = request(ticket() | {"kvferry_media": told}), Consumer(FULL, None, True)
     consumer.arrive(one)

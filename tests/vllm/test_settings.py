@@ -15,14 +15,7 @@ ATTENTION = {"block_size": 16, "num_kv_heads": 1, "head_size": 8, "dtype": torch
 
 
 def config(extra=None, device="cpu", pcp=1, dcp=1, name="e", **model):
-    usual = {
-        "model": "org/name",
-        "model_weights": "",
-        "revision": None,
-        "quantization": None,
-        "hf_text_config": None,
-        "runner_type": "generate",
-    }
+    usual = {"runner_type": "generate"}
     return SimpleNamespace(
         kv_transfer_config=SimpleNamespace(
             kv_connector_extra_config={"socket": "s"} if extra is None else extra,
@@ -74,15 +67,6 @@ def test_overlap_is_on_unless_several_engines_may_share_an_address():
         for one in (config(), config(name="e_dp0"), config(asked, name="e_dp0"))
     ]
     assert found == [True, False, True]
-
-
-def test_the_models_name_follows_what_changes_its_pages_unless_it_is_given():
-    rope = SimpleNamespace(rope_parameters={"factor": 2})
-    changes = [{}, {"model": "b"}, {"revision": "v2"}, {"quantization": "fp8"}]
-    changes.append({"hf_text_config": rope})
-    assert len({read_settings(config(**change)).model for change in changes}) == len(changes)
-    given = {"socket": "s", "model": "mine"}
-    assert {read_settings(config(given, **change)).model for change in changes} == {"mine"}
 
 
 @pytest.mark.parametrize(

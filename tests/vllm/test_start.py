@@ -1,7 +1,6 @@
 """What the connector says at start about vLLM's version and the connectors beside it."""
 
 import logging
-from types import SimpleNamespace
 
 import pytest
 from vllm.config import KVTransferConfig
@@ -51,15 +50,10 @@ def test_an_engine_without_the_connector_is_left_alone():
     assert list(map(uses_kvferry, configs)) == [False, False, True]
 
 
-def test_the_packing_code_and_the_drafter_are_named():
+def test_the_packing_code_is_named():
     def found(packings=(), **settings):
-        drafter = SimpleNamespace(architecture="Eagle", model="org/drafter", model_weights="")
-        vars(drafter).update(revision=None, quantization=None, hf_text_config=None)
-        speculative = SimpleNamespace(method="eagle", draft_model_config=drafter)
-        config = SimpleNamespace(model_config=object(), speculative_config=speculative)
-        return made_with(config, Settings("s", "m", 1, "kv_both", "fail", **settings), packings)
+        return made_with(Settings("s", "m", 1, "kv_both", "fail", **settings), packings)
 
-    assert found() == {"drafter": "eagle Eagle", "drafter's weights": "org/drafter"}
-    assert found(["CPU_ATTN"])["pages packed by"] == "vLLM 0.32.0"
-    chosen = found(["CPU_ATTN"], page_format="mine", named=True)
-    assert chosen == {"drafter": "eagle Eagle", "pages packed by": "mine"}
+    assert found() == {}
+    assert found(["CPU_ATTN"]) == {"pages packed by": "vLLM 0.32.0"}
+    assert found(["CPU_ATTN"], page_format="mine") == {"pages packed by": "mine"}

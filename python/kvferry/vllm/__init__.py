@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from kvferry.vllm.plugin import register
+from kvferry.vllm.plugin import register, register_in_workers
 from kvferry.vllm.versions import require_hooks
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def __getattr__(name: str) -> Any:
     require_hooks()
     # VLLM_PLUGINS may have left the plugin out, with the connector named by its module instead.
     register()
+    register_in_workers()
     from kvferry.vllm.connector import KvFerryConnector
 
     return KvFerryConnector

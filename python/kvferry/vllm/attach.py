@@ -15,10 +15,12 @@ from kvferry.errors import Error
 from kvferry.rank import attach
 from kvferry.vllm import sleep
 from kvferry.vllm.groups import Caches
+from kvferry.vllm.identity import Follower
 from kvferry.vllm.layout import Shard, describe
 from kvferry.vllm.origin import made_with
 from kvferry.vllm.settings import Settings
 from kvferry.vllm.shard import read_shard
+from kvferry.vllm.versions import require_worker_hooks
 from kvferry.vllm.worker import Worker, logger
 
 
@@ -30,6 +32,7 @@ def attach_worker(
     kv_caches: Mapping[str, torch.Tensor],
 ) -> tuple[Worker, str, dict[int, str]]:
     """Also gives the engine's id, and by rank the addresses of this worker and its PCP peers."""
+    require_worker_hooks()
     # A layer that borrows another's cache is in `kv_caches` too, but has no allocation.
     allocated = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
     names = [name for group in caches.groups for name in group.specs if name in allocated]
@@ -44,15 +47,18 @@ def attach_worker(
         for group, source in zip(layout.groups, sources, strict=True)
         if group.packing or source.kind == "ring"
     ]
-    layout = replace(layout, made_with=made_with(vllm_config, settings, packings))
+    layout = replace(layout, made_with=made_with(settings, packings))
     # vLLM agrees on a random id across TP and PP only.
     engine_id = _of_pcp_peers(vllm_config.kv_transfer_config.engine_id, shard)[0]
+    follower = Follower(vllm_config, settings)
+    identity = follower.begin(_of_all_workers(follower.part()))
     logger.info("kvferry: attaching to the sidecar at %s", settings.socket)
     rank = attach(
         settings.socket,
         engine_id=engine_id,
         role=settings.role,
-        model=settings.model,
+        model=identity.model,
+        settings=identity.settings,
         layout=layout,
         regions=regions,
         on_load_failure=settings.on_load_failure,
@@ -61,22 +67,37 @@ def attach_worker(
         timeout=settings.attach_timeout,
     )
     logger.info(
-        "kvferry: attached rank %d of %d as %s for the model %r; tickets name %s",
+        "kvferry: attached rank %d of %d as %s with the weights %r; tickets name %s",
         layout.rank,
         layout.num_ranks,
         settings.role,
-        settings.model,
+        identity.model,
         rank.address,
     )
     if device.type == "cuda":
         sleep.follow(rank, settings.attach_timeout)
-    worker = Worker(rank, caches, sources, partial(tensors.fence, device), layout.rank == 0)
+    follower.follow(rank)
+    fence = partial(tensors.fence, device)
+    worker = Worker(rank, caches, sources, fence, layout.rank == 0, follower)
     return worker, engine_id, dict(_of_pcp_peers((layout.rank, rank.address), shard))
 
 
 def _of_pcp_peers(value: Any, shard: Shard) -> list[Any]:
     """The value from each worker that differs from this one only in its PCP rank."""
-    values = [value] * shard.pcp_size
-    if shard.pcp_size > 1:
-        torch.distributed.all_gather_object(values, value, parallel_state.get_pcp_group().cpu_group)
+    return _gather(value, parallel_state.get_pcp_group()) if shard.pcp_size > 1 else [value]
+
+
+def _of_all_workers(value: Any) -> list[Any]:
+    """The value from each of the engine's workers, in the order of their ranks."""
+    values = [value]
+    for group in ("tp", "pcp", "pp"):
+        gathered = _gather(values, getattr(parallel_state, f"get_{group}_group")())
+        values = [one for some in gathered for one in some]
+    return values
+
+
+def _gather(value: Any, group: Any) -> list[Any]:
+    values = [value] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group.cpu_group)
     return values

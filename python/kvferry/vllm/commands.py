@@ -12,11 +12,23 @@ Blocks = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
+class Epoch:
+    """What the scheduler takes a request to be computed with. Workers know what it really was."""
+
+    #: How often the engine's identity had changed.
+    number: int = 0
+    #: vLLM's id of its LoRA adapter, and the name of that adapter's content.
+    adapter_id: int = 0
+    adapter: str = ""
+
+
+@dataclass(frozen=True)
 class Prompt:
     """The tokens that a ticket should cover, and all else that their pages depend on."""
 
     token_ids: Tokens | Digest
     context: bytes
+    epoch: Epoch = Epoch()
 
 
 @dataclass(frozen=True)

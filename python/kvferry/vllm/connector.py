@@ -27,6 +27,7 @@ from kvferry.ticket import Ticket
 from kvferry.vllm.address import leads_only_here
 from kvferry.vllm.commands import Blocks, Changes, Command
 from kvferry.vllm.consumer import Consumer
+from kvferry.vllm.epochs import Epochs
 from kvferry.vllm.events import Tap
 from kvferry.vllm.fetching import Fetching
 from kvferry.vllm.groups import read_caches
@@ -72,7 +73,8 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     missed: list[str] = field(default_factory=list)
     fetched: list[tuple[str, int]] = field(default_factory=list)
     shares_wait: bool = False
-    weights_changed: bool = False
+    #: Whether a worker has loaded weights or an adapter, and must be asked what it has.
+    has_news: bool = False
 
     def aggregate(self, other: Report) -> Report:
         return Report(
@@ -80,7 +82,7 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
             self.missed + other.missed,
             self.fetched + other.fetched,
             self.shares_wait or other.shares_wait,
-            self.weights_changed or other.weights_changed,
+            self.has_news or other.has_news,
         )
 
 
@@ -114,6 +116,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             lambda request: self._kv_cache_manager.free(request),
             self._settings.media_from_ticket,
         )
+        self._epochs: Epochs
         self._producer: Producer | None = None
         self._worker: Worker | None = None
         self._invalid_blocks: set[int] = set()
@@ -167,6 +170,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         from_ticket = self._settings.media_from_ticket
         read_on_arrival(self._watch, kv_cache_manager, self._caches, from_ticket)
+        self._epochs = Epochs(self._vllm_config, kv_cache_manager, self._watch, self._left_epoch)
         if events := self._settings.events:
             dp_rank = self._vllm_config.parallel_config.data_parallel_index
             self._tap = Tap(kv_cache_manager, events, dp_rank)
@@ -196,7 +200,12 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             lambda routers_id: self._settings.trusts_address or leads_only_here(routers_id),
         )
 
+    def _left_epoch(self, request: Request) -> None:
+        if self._producer is not None:
+            self._producer.revoke(request)
+
     def on_new_request(self, request: Request) -> None:
+        self._epochs.arrive(request)
         if self._producer is not None:
             self._producer.arrive(request)
         elif asks_for(request, "do_remote_decode"):
@@ -270,13 +279,14 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_connector_output(self, connector_output: Any) -> None:
         report = connector_output.kv_connector_worker_meta
         if isinstance(report, Report):
+            if report.has_news:
+                self._epochs.doubt()
             self._consumer.missed(report.missed)
             if self._producer is not None:
                 self._producer.growing.ended(report.grown)
             if self._reuse is not None:
                 self._consumer.reported(report.fetched)
                 self._reuse.fetching.reported(report.fetched)
-                self._reuse.stopped |= report.weights_changed
                 self._shares_wait |= report.shares_wait
         for request_id in connector_output.finished_recving or ():
             self._consumer.load_ended(request_id)
@@ -355,7 +365,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_connector_worker_meta(self) -> Report | None:
         report, self._report = self._report, Report()
         if self._worker is not None and (shares := self._worker.shares) is not None:
-            report.shares_wait, report.weights_changed = shares.busy, shares.stopped
+            report.shares_wait = shares.busy
+        if self._worker is not None and (follower := self._worker.follower) is not None:
+            report.has_news = follower.has_news
         return None if report == _NOTHING else report
 
     def get_kv_connector_stats(self) -> Stats | None:

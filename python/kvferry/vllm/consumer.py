@@ -28,8 +28,9 @@ from kvferry.vllm.commands import (
     Unused,
 )
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.prompts import digest_of, prompt_of
+from kvferry.vllm.prompts import digest_of, prompt_of, read_prompt
 from kvferry.vllm.requests import Kin, asks_for, handoff_tokens
+from kvferry.vllm.stamps import travels
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -93,7 +94,8 @@ class Consumer:
         if kin.child or kin.prompt_index or (ticket is None and not bypassed):
             _mark_local(request)
             return
-        prompt = digest_of(request, ticket_tokens(ticket) or 0, self._told(request))
+        read_prompt(request, media.told(request) if self._media_from_ticket else None)
+        prompt = digest_of(request, ticket_tokens(ticket) or 0)
         if bypassed:
             _mark_local(request)
             self._commands.append(Bypass(request.request_id, ticket, prompt))
@@ -105,9 +107,6 @@ class Consumer:
         self._seen[hash(ticket_id(ticket))] = None
         if len(self._seen) > _MAX_SEEN:
             self._seen.popitem(last=False)
-
-    def _told(self, request: Request) -> list[object] | None:
-        return media.told(request) if self._media_from_ticket else None
 
     def _ticket(self, request: Request) -> Ticket | None:
         """None if prefill hands nothing of this prompt over, so that no ticket is to be had."""
@@ -141,6 +140,8 @@ class Consumer:
             # Once the first sample has loaded, the others find the prompt in the prefix cache.
             return None if kin.child and kin.first_child_id in self._handoffs else 0
         handoff.cached_tokens = cached_tokens
+        if not travels(request):
+            return 0
         length: int = request.num_prompt_tokens
         tokens = ticket_tokens(handoff.ticket)
         if tokens is None or tokens > length:
@@ -150,6 +151,9 @@ class Consumer:
         if handoff.usable < tokens and not self._caches.keeps_every_token:
             # A window or a state cannot be wound back.
             handoff.usable = 0
+        if not self._caches.can_continue(cached_tokens, tokens):
+            # Less than a window is left to compute, and vLLM replays the rest of the window.
+            return 0
         # A ticket loads whole, and the last token of the prompt is computed here in any case.
         return tokens - cached_tokens if cached_tokens < min(handoff.usable, length - 1) else 0
 
@@ -158,11 +162,15 @@ class Consumer:
         handoff.stage = _Stage.LOADING
         _mark_local(request)
         self._count_unused(handoff)
-        ticket, prompt, cached = handoff.ticket, handoff.prompt, handoff.cached_tokens
-        retry = self.reuse.prefix_for_retry(request, len(prompt.token_ids)) if self.reuse else None
-        if self.reuse is not None and retry is None:
-            # The sidecar fetches in place of a spent ticket only if it has the tokens.
-            prompt = prompt_of(request, len(prompt.token_ids), self._told(request))
+        ticket, tokens, cached = (
+            handoff.ticket,
+            len(handoff.prompt.token_ids),
+            handoff.cached_tokens,
+        )
+        retry = self.reuse.prefix_for_retry(request, tokens) if self.reuse else None
+        # The sidecar fetches in place of a spent ticket only if it has the tokens.
+        needs_tokens = self.reuse is not None and retry is None
+        prompt = prompt_of(request, tokens) if needs_tokens else digest_of(request, tokens)
         self._commands.append(
             Load(request.request_id, ticket, prompt, blocks, cached, handoff.guessed, retry)
         )

@@ -17,7 +17,7 @@ from kvferry.finder import Finder, Found
 from kvferry.vllm.commands import Blocks, Cancel, Command, Fetch
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.hints import sources_of
-from kvferry.vllm.prefixes import Prefix
+from kvferry.vllm.prompts import name_of
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -62,7 +62,7 @@ class Fetching:
         """Starts the request's lookup. Any thread may call it before the request is scheduled."""
         if not self.may_fetch(request):
             return
-        prompt = Prefix(request, self._caches.lookahead_tokens).between(0, self._most(request))
+        prompt = name_of(request, 0, self._most(request), self._caches.lookahead_tokens)
         answer = self._finder.lookup(prompt.token_ids, sources_of(request), prompt.context)
         asked = time.monotonic()
         self._lookups[request] = _Lookup(answer)
@@ -103,7 +103,7 @@ class Fetching:
         fetch = _Fetch(request, cached, self._hash_at(request, cached))
         self._fetches[request.request_id] = fetch
         self._first_hashes.add(fetch.first_hash)
-        prompt = Prefix(request, self._caches.lookahead_tokens).between(0, cached + tokens)
+        prompt = name_of(request, 0, cached + tokens, self._caches.lookahead_tokens)
         self._commands.append(Fetch(request.request_id, source, prompt, blocks, cached))
 
     def give_up(self, request: Request) -> None:

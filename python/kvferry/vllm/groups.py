@@ -48,6 +48,8 @@ class CacheGroup:
     scratch_blocks: int = 0
     #: The name of the class that tells its kind.
     vllm_kind: str = ""
+    #: False if the prefix cache keeps none of it, and vLLM computes it again after a hit.
+    is_cached: bool = True
 
     @property
     def span(self) -> int:
@@ -86,6 +88,14 @@ class Caches:
         """Whether vLLM can use the part of a load that arrived."""
         return self.total_groups == 1 and self.keeps_every_token
 
+    def can_continue(self, cached_tokens: int, tokens: int) -> bool:
+        """Whether loading the tokens after a hit in the prefix cache fills every window."""
+        return not cached_tokens or all(
+            group.is_cached or tokens - group.window_tokens >= cached_tokens
+            for group in self.groups
+            if group.kind == "window"
+        )
+
     @property
     def tokens_left_to_decode(self) -> int:
         """How far short of the prompt's end a ticket must stop.
@@ -97,8 +107,9 @@ class Caches:
 
 def read_caches(vllm_config: Any, kv_cache_config: Any) -> Caches:
     dcp_size = vllm_config.parallel_config.decode_context_parallel_size
+    cached = kv_cache_config.prefix_cacheable_group_ids
     groups = [
-        _read_group(index, kv_cache_config.kv_cache_groups[index], dcp_size)
+        _read_group(index, kv_cache_config.kv_cache_groups[index], dcp_size, index in cached)
         for index in kv_cache_config.transfer_group_ids
     ]
     if not groups:
@@ -107,7 +118,7 @@ def read_caches(vllm_config: Any, kv_cache_config: Any) -> Caches:
     return Caches(groups, len(kv_cache_config.kv_cache_groups), max(0, lookahead - 1), lookahead)
 
 
-def _read_group(index: int, group: Any, dcp_size: int) -> CacheGroup:
+def _read_group(index: int, group: Any, dcp_size: int, is_cached: bool) -> CacheGroup:
     if hasattr(group, "manager_config"):
         name, policy, shape = group.manager_cls.__name__, group.manager_config.params, group
         specs = group.kv_cache_specs
@@ -138,4 +149,5 @@ def _read_group(index: int, group: Any, dcp_size: int) -> CacheGroup:
         window_tokens=window,
         scratch_blocks=policy.num_speculative_blocks if kind == "state" else 0,
         vllm_kind=name,
+        is_cached=is_cached,
     )

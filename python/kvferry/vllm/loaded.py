@@ -9,19 +9,11 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from kvferry.vllm.siblings import uses_kvferry
+from kvferry.vllm.versions import require_worker_hooks
 from kvferry.vllm.watch import Watch
 
 if TYPE_CHECKING:
     from kvferry.weights import Weights
-
-_LOADERS = "vllm.model_executor.model_loader"
-#: What is wrapped in a worker of an engine that uses the connector.
-HOOKS = (
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
-    f"{_LOADERS}.base_loader:BaseModelLoader.create_model",
-    f"{_LOADERS}.default_loader:DefaultModelLoader._get_weights_iterator",
-    f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights",
-)
 
 #: vLLM's worker, unless this process has none or the plugin came too late.
 worker: Any = None
@@ -51,9 +43,7 @@ def _starting(wrapper: Any) -> None:
 
 @functools.cache
 def _follow_loaders() -> None:
-    from kvferry.vllm.versions import require_hooks
-
-    require_hooks()
+    require_worker_hooks()
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
@@ -73,6 +63,13 @@ def _follow_loaders() -> None:
     _watch.after(BaseModelLoader, "create_model", lambda model, *_: weights.append(Weights(model)))
     _watch.before(DefaultModelLoader, "_get_weights_iterator", opening)
     _watch.after(DefaultModelLoader, "_prepare_weights", found)
+
+
+def forget() -> None:
+    """Lets an engine that has shut down give its memory back."""
+    global worker
+    worker = None
+    weights.clear()
 
 
 def models() -> list[Any]:

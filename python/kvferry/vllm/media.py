@@ -7,8 +7,8 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any
 
-from kvferry.errors import Error
 from kvferry.vllm.siblings import uses_kvferry
+from kvferry.vllm.stamps import untagged
 from kvferry.vllm.versions import VERSIONS, installed
 
 if TYPE_CHECKING:
@@ -16,13 +16,23 @@ if TYPE_CHECKING:
 
 #: Beside a ticket, prefill's names for the media, as JSON text that no router will reformat.
 TOLD = "kvferry_media"
-_HOOK = "vllm.renderers.base:BaseRenderer._process_mm_uuids"
+#: A medium's name, and the position and the number of its tokens.
+Medium = tuple[str, int, int]
+
+_HOOKS = (
+    "vllm.renderers.base:BaseRenderer._process_mm_uuids",
+    "vllm.multimodal.processing.inputs:ProcessorInputs.get_mm_hashes",
+)
+# Media overlap only in pairs, as a video does with its sound.
+_MAX_OVERLAP = 4
+#: The paths of the models that this process serves with the connector.
+_models: set[str] = set()
 
 
-def media_of(request: Request, num_tokens: int) -> list[object]:
+def media_of(request: Request, num_tokens: int) -> list[Medium]:
     """The name and the place of each item that starts within the first ``num_tokens``."""
     return [
-        [item.identifier, item.mm_position.offset, item.mm_position.length]
+        (untagged(item.identifier), item.mm_position.offset, item.mm_position.length)
         for item in request.mm_features
         if item.mm_position.offset < num_tokens
     ]
@@ -33,26 +43,31 @@ def tell(request: Request, num_tokens: int) -> dict[str, str]:
     return {TOLD: json.dumps(media)} if media else {}
 
 
-def told(request: Request) -> list[object] | None:
+def told(request: Request) -> list[Medium] | None:
     """What `tell` said on prefill, if anything. Names that are wrong fail the load."""
     with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-        media = json.loads(request.kv_transfer_params[TOLD])
-        # Nesting that can only just be read might be too deep to write again.
-        if all(isinstance(value, str | int) for item in media for value in item):
-            return list(media)
+        media = [tuple(item) for item in json.loads(request.kv_transfer_params[TOLD])]
+        is_sound = all(
+            list(map(type, item)) == [str, int, int] and item[1] >= 0 and item[2] > 0
+            for item in media
+        )
+        if is_sound and sum(item[2] for item in media) <= _MAX_OVERLAP * request.num_prompt_tokens:
+            return media
     return None
 
 
 def keep_media_hashes() -> None:
-    """With its processor cache and prefix caching both off, vLLM numbers media as they arrive.
+    """Makes an engine with the connector name a medium by its content alone.
 
-    Two engines' numbers differ for one image, and may be equal for two. So an engine with the
-    connector goes on hashing media, as it does under any other settings.
+    With its processor cache and prefix caching both off, vLLM numbers media as they arrive, and two
+    engines' numbers differ for one image, and may be equal for two. Otherwise it hashes the model's
+    path too, which two engines with the same weights need not share.
     """
     try:
+        from vllm.multimodal.processing.inputs import ProcessorInputs
         from vllm.renderers.base import BaseRenderer
 
-        numbering = BaseRenderer._process_mm_uuids
+        numbering, hashes = BaseRenderer._process_mm_uuids, ProcessorInputs.get_mm_hashes
     except (ImportError, AttributeError):
         # `require_media_hashes` refuses the engines that this matters to.
         return
@@ -64,18 +79,19 @@ def keep_media_hashes() -> None:
         numbered = numbering(self, *arguments, **keywords)
         if not uses_kvferry(self.config.kv_transfer_config):
             return numbered
+        # An engine that only encodes has no connector, and its outputs are found by vLLM's hash.
+        if self.config.ec_transfer_config is None:
+            _models.add(self.config.model_config.model)
         return arguments[2] if len(arguments) > 2 else keywords["mm_uuid_items"]
 
+    @functools.wraps(hashes)
+    def pathless(self: Any, model_id: str, *arguments: Any, **keywords: Any) -> Any:
+        return hashes(self, "" if model_id in _models else model_id, *arguments, **keywords)
+
     vars(hashing)["kvferry"] = True
-    BaseRenderer._process_mm_uuids = hashing
+    BaseRenderer._process_mm_uuids, ProcessorInputs.get_mm_hashes = hashing, pathless
 
 
 def require_media_hashes(vllm_config: Any) -> None:
-    media = vllm_config.model_config.multimodal_config
-    if media is None or media.mm_processor_cache_gb:
-        return
-    if not vllm_config.cache_config.enable_prefix_caching:
-        try:
-            VERSIONS.require(installed(), [_HOOK])
-        except Error as error:
-            raise Error(f"{error}, or raise --mm-processor-cache-gb above 0") from None
+    if vllm_config.model_config.multimodal_config is not None:
+        VERSIONS.require(installed(), _HOOKS)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
+from kvferry.vllm.loaded import follow_worker
 from kvferry.vllm.media import keep_media_hashes
 from kvferry.vllm.siblings import NAME
 
@@ -16,3 +18,11 @@ def register() -> None:
     with contextlib.suppress(ValueError):
         KVConnectorFactory.register_connector(NAME, "kvferry.vllm", NAME)
     keep_media_hashes()
+    follow_worker()
+
+
+def register_in_workers() -> None:
+    """They start after the connector is named, and must run the plugin before they load a model."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "kvferry" not in allowed.split(","):
+        os.environ["VLLM_PLUGINS"] = f"{allowed},kvferry".removeprefix(",")

@@ -15,6 +15,7 @@ from kvferry.vllm.groups import Caches
 from kvferry.vllm.growing import Growing
 from kvferry.vllm.prompts import digest_of
 from kvferry.vllm.requests import Kin, asks_for, handoff_tokens, stop_after
+from kvferry.vllm.stamps import travels
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -81,6 +82,14 @@ class Producer:
         if not kin.child:
             prompt = digest_of(request, tokens)
             self.growing.begin(request, handoff.derived, prompt, handoff.invites)
+        if not travels(request):
+            self.revoke(request)
+
+    def revoke(self, request: Request) -> None:
+        """Ends any growing lease of the request's. A decode that waits for it prefills instead."""
+        if handoff := self._handoffs.get(request.request_id):
+            handoff.revoked = True
+            self.growing.revoke(request.request_id)
 
     def step(self, scheduled_tokens: Mapping[str, int], preempted: Iterable[str]) -> None:
         self.steps += 1
@@ -99,6 +108,7 @@ class Producer:
         tokens = handoff.tokens
         beyond = request.num_computed_tokens - tokens
         usable = completed and (beyond == 0 or (beyond > 0 and self._caches.keeps_every_token))
+        usable &= travels(request)
         if handoff.derived is not None:
             if not usable or handoff.revoked:
                 self.growing.revoke(request.request_id)

@@ -1,14 +1,10 @@
-"""Reading vLLM's requests: their kinship, and the identity of their prompts."""
+"""Reading vLLM's requests: their kinship, and how much of them is handed over."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-import torch
 
 from kvferry.vllm.groups import Caches
 
@@ -46,22 +42,6 @@ class Kin:
 def asks_for(request: Request, flag: str) -> bool:
     params = request.kv_transfer_params
     return isinstance(params, dict) and bool(params.get(flag))
-
-
-def context_of(request: Request, num_tokens: int, **more: object) -> bytes:
-    """The cache salt, the adapter, the first prompt embeddings, and what is set of ``more``."""
-    lora = request.lora_request
-    context = {
-        "salt": request.cache_salt,
-        "lora": lora and [lora.lora_name, lora.lora_path],
-        **more,
-        "embeds": None,
-    }
-    if request.prompt_embeds is not None:
-        embeds = request.prompt_embeds[:num_tokens].detach().cpu().contiguous()
-        context["embeds"] = hashlib.sha256(embeds.view(torch.uint8).numpy()).hexdigest()
-    present = {key: value for key, value in context.items() if value}
-    return json.dumps(present).encode() if present else b""
 
 
 def handoff_tokens(request: Request, caches: Caches) -> int:

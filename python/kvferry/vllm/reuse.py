@@ -10,11 +10,12 @@ from kvferry.vllm import media
 from kvferry.vllm.commands import FullPrompt
 from kvferry.vllm.fetching import Fetching
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.prefixes import Prefix
+from kvferry.vllm.prompts import name_of
 from kvferry.vllm.requests import asks_for
 from kvferry.vllm.settings import Settings
 from kvferry.vllm.shares import unshare_all
 from kvferry.vllm.sharing import Sharing
+from kvferry.vllm.stamps import travels
 from kvferry.vllm.versions import VERSIONS, installed
 from kvferry.vllm.watch import Watch, definers
 
@@ -28,6 +29,7 @@ _HOOKS = (
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks",
     "vllm.v1.core.block_pool:BlockPool.reset_prefix_cache",
     "vllm.v1.core.kv_cache_manager:KVCacheManager.record_blocks_for_zeroing",
+    "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
 )
 
 
@@ -58,8 +60,6 @@ class Reuse:
         self._finder = Finder(settings.socket, engine_id)
         self.sharing = Sharing(caches, manager, self._watch)
         self.fetching = Fetching(caches, manager, self._finder, settings.reuse_min_tokens)
-        #: Whether the engine's weights are no longer those that its model's name stands for.
-        self.stopped = False
         # A request is made on another thread, during the step before its first. A lookup that
         # starts there has its answer in time, where a later one would cost the request a step.
         for core in definers("vllm.v1.engine.core", "EngineCore", "preprocess_add_request"):
@@ -70,15 +70,14 @@ class Reuse:
     def covers(self, request: Request) -> bool:
         # A streaming session drops tokens that it has made. Dynamo's decode has no real media.
         unnamed = self._media_from_ticket and asks_for(request, media.TOLD)
-        return not (self.stopped or request.resumable or unnamed)
+        return travels(request) and not (request.resumable or unnamed)
 
     def prefix_for_retry(self, request: Request, tokens: int) -> FullPrompt | None:
         """What to fetch if a ticket is spent, unless the sidecar can tell from the load itself."""
-        plain = not (self._lookahead or request.mm_features or request.prompt_embeds is not None)
-        if plain or not self.covers(request):
+        if not self._lookahead or not self.covers(request):
             return None
-        prefix = Prefix(request, self._lookahead)
-        return prefix.between(0, min(tokens, prefix.known_tokens))
+        known = max(0, request.num_tokens - self._lookahead)
+        return name_of(request, 0, min(tokens, known), self._lookahead)
 
     def close(self) -> None:
         self._watch.close()

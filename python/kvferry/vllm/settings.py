@@ -8,7 +8,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kvferry.adapters import name_weights
 from kvferry.errors import Error
 from kvferry.events import Events
 from kvferry.vllm.events import read_events
@@ -32,8 +31,8 @@ _DP_RANK = re.compile(r"_dp[0-9]+$")
 @dataclass(frozen=True)
 class Settings:
     socket: str
-    #: Names the weights. Prefill and decode must agree.
-    model: str
+    #: The user's name for the weights that the engine starts with, in place of their tensors'.
+    model: str | None
     attach_timeout: float
     role: str
     on_load_failure: str
@@ -45,8 +44,6 @@ class Settings:
     media_from_ticket: bool = False
     #: Names the code that packs opaque pages, in place of its version.
     page_format: str | None = None
-    #: Whether the weights have a name of the user's, since their paths may differ.
-    named: bool = False
     reuse: bool = False
     #: A fetch that would save fewer tokens than this is skipped.
     reuse_min_tokens: int = 64
@@ -65,8 +62,8 @@ def read_settings(vllm_config: Any) -> Settings:
             'kv_connector_extra_config needs "socket": the path given to `kvferry serve --socket`'
             ", unless the engine is started with `kvferry run`"
         )
-    model = extra["model"] if "model" in extra else weights_of(vllm_config.model_config)
-    if not isinstance(model, str) or not model:
+    model = extra.get("model")
+    if "model" in extra and not (isinstance(model, str) and model):
         raise Error(f'"model" in kv_connector_extra_config is {model!r}; it must be a name')
     timeout = extra.get("attach_timeout", 60)
     if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
@@ -99,7 +96,6 @@ def read_settings(vllm_config: Any) -> Settings:
         # Dynamo's decode worker puts a placeholder for an image, or only its tokens.
         media_from_ticket=getattr(transfer, "kv_connector_module_path", "") == _DYNAMO,
         page_format=page_format,
-        named="model" in extra,
         reuse=reuse,
         reuse_min_tokens=min_tokens,
     )
@@ -117,13 +113,3 @@ def _refuse_unsupported(vllm_config: Any) -> None:
         )
     if vllm_config.model_config.runner_type != "generate":
         raise Error("kvferry hands prompts to a decode engine, so it needs --runner generate")
-
-
-def weights_of(model_config: Any) -> str:
-    return name_weights(
-        # A model in object storage is copied to a folder with a random name, which `model` holds.
-        str(model_config.model_weights or model_config.model),
-        getattr(model_config.revision, "resolved", model_config.revision),
-        model_config.quantization,
-        getattr(model_config.hf_text_config, "rope_parameters", None),
-    )

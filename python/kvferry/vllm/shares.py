@@ -17,7 +17,8 @@ from typing import Any
 
 from kvferry.errors import Error
 from kvferry.rank import Rank
-from kvferry.vllm.commands import Changes, Share
+from kvferry.vllm import loaded
+from kvferry.vllm.commands import Changes, Epoch, Share
 from kvferry.vllm.fences import Fence
 from kvferry.vllm.groups import CacheGroup
 from kvferry.vllm.watch import Watch, definers
@@ -27,13 +28,6 @@ logger = logging.getLogger("vllm.kvferry")
 _RUNNERS = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner")
 _WORKERS = ("vllm.v1.worker.worker_base", "WorkerBase")
 _LOSE_PAGES = ("sleep", "discard")
-_CHANGE_WEIGHTS = (
-    "reload_weights",
-    "reset_weights",
-    "start_weight_update",
-    "start_draft_weight_update",
-    "update_weights",
-)
 _in_process: weakref.WeakSet[Shares] = weakref.WeakSet()
 
 
@@ -52,9 +46,17 @@ class _Waiting:
 
 class Shares:
     def __init__(
-        self, rank: Rank, sources: Sequence[CacheGroup], fence: Callable[[], Fence]
+        self,
+        rank: Rank,
+        sources: Sequence[CacheGroup],
+        fence: Callable[[], Fence],
+        computed: Callable[[Epoch], bool],
     ) -> None:
-        """``sources`` has the vLLM group behind each group of the rank's layout."""
+        """``sources`` has the vLLM group behind each group of the rank's layout.
+
+        ``computed`` tells whether pages are what the scheduler takes them for.
+        """
+        self._computed = computed
         self._rank = rank
         self._sources = sources
         self._span = math.lcm(*(source.span for source in sources))
@@ -62,8 +64,6 @@ class Shares:
         self._waiting: deque[_Waiting] = deque()
         self._last: Changes | None = None
         self._watch = Watch()
-        #: Whether the weights have changed, after which nothing is shared or fetched.
-        self.stopped = False
         _in_process.add(self)
 
     @property
@@ -81,13 +81,17 @@ class Shares:
         def executing(_runner: object, scheduler_output: Any, *_: object, **__: object) -> None:
             begin_step(getattr(scheduler_output, "kv_connector_metadata", None))
 
-        for module in _RUNNERS:
-            for runner in definers(module, "GPUModelRunner", "execute_model"):
-                self._watch.before(runner, "execute_model", executing)
-        for names, listener in ((_LOSE_PAGES, self.evict_all), (_CHANGE_WEIGHTS, self.stop)):
-            for name in names:
-                for worker in definers(*_WORKERS, name):
-                    self._watch.before(worker, name, _without_arguments(listener))
+        runners = [(module, "GPUModelRunner") for module in _RUNNERS]
+        if loaded.worker is not None:
+            # This one may inherit from neither.
+            kinds = type(loaded.worker.model_runner).__mro__
+            own = next((kind for kind in kinds if "execute_model" in vars(kind)), kinds[0])
+            runners.append((own.__module__, own.__name__))
+        for runner in {kind for place in runners for kind in definers(*place, "execute_model")}:
+            self._watch.before(runner, "execute_model", executing)
+        for name in _LOSE_PAGES:
+            for worker in definers(*_WORKERS, name):
+                self._watch.before(worker, name, lambda *_, **__: self.evict_all())
 
     def apply(self, changes: Changes | None) -> None:
         """Call before a step writes anything. A second call for the same step does nothing."""
@@ -96,7 +100,7 @@ class Shares:
         self._last = changes
         if changes.evicts_all:
             self.evict_all()
-        if changes.shares and not self.stopped:
+        if changes.shares:
             fence = self._fence()
             self._waiting += [_Waiting(fence, s, len(s.prompt.token_ids)) for s in changes.shares]
         if changes.evicted:
@@ -108,7 +112,7 @@ class Shares:
         while self._waiting and self._waiting[0].fence():
             waiting = self._waiting.popleft()
             share, tokens = waiting.share, waiting.tokens
-            if not tokens:
+            if not tokens or not self._computed(share.prompt.epoch):
                 continue
             try:
                 self._rank.share(
@@ -125,13 +129,6 @@ class Shares:
         self._waiting.clear()
         self._rank.evict_all()
 
-    def stop(self) -> None:
-        """Peers know weights only by the model's name, and cannot tell the new from the old."""
-        self.evict_all()
-        if not self.stopped:
-            logger.warning("kvferry: the weights are changing, so reuse is off until a restart")
-        self.stopped = True
-
     def close(self) -> None:
         self._watch.close()
 
@@ -142,7 +139,3 @@ class Shares:
                 kept = itertools.takewhile(lambda block: block not in evicted, blocks)
                 tokens = len(list(kept)) * source.span
                 waiting.tokens = min(waiting.tokens, tokens - tokens % self._span)
-
-
-def _without_arguments(listener: Callable[[], None]) -> Callable[..., None]:
-    return lambda *_, **__: listener()

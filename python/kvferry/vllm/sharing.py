@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry.vllm.commands import Changes, Share
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.prefixes import Prefix
+from kvferry.vllm.prompts import name_of
+from kvferry.vllm.stamps import travels
 from kvferry.vllm.watch import Watch
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ class _Run:
 
     name: str
     request: Request
-    prefix: Prefix
     #: What it began with. Another request or connector may still have been writing those blocks.
     start: int
     shared: int = 0
@@ -103,22 +103,22 @@ class Sharing:
         for group in self._caches.groups:
             self._allocated(tables[group.index][start // group.span :])
         if shareable:
-            prefix = Prefix(request, self._caches.lookahead_tokens)
-            self._runs[request.request_id] = _Run(str(next(self._names)), request, prefix, start)
+            self._runs[request.request_id] = _Run(str(next(self._names)), request, start)
 
     def _share(self, run: _Run) -> None:
         request = run.request
         # vLLM has taken rejected drafts off the first count by now. After a preemption it is 0.
         written = request.num_computed_tokens - request.num_in_flight_tokens
-        end = min(written - self._caches.unsettled_tokens, run.prefix.known_tokens)
+        lookahead = self._caches.lookahead_tokens
+        end = min(written - self._caches.unsettled_tokens, request.num_tokens - lookahead)
         end -= end % self._span
-        if written <= run.start or end <= run.shared:
+        if written <= run.start or end <= run.shared or not travels(request):
             return
         tables = self._manager.get_blocks(request.request_id).blocks
         blocks = []
         for group in self._caches.groups:
             filled = tables[group.index][run.shared // group.span : end // group.span]
             blocks.append([block.block_id for block in filled])
-        prompt = run.prefix.between(run.shared, end)
+        prompt = name_of(request, run.shared, end, lookahead)
         self._changes.shares.append(Share(run.name, prompt, blocks, run.shared))
         run.shared = end

@@ -43,7 +43,7 @@ def follow(rank: Rank, timeout: float) -> None:
 def _wrap_worker() -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
-    sleep, wake_up, discard = Worker.sleep, Worker.wake_up, getattr(Worker, "discard", None)
+    sleep, wake_up, discard = Worker.sleep, Worker.wake_up, Worker.discard
 
     def detach() -> None:
         for rank in list(_followed):
@@ -61,13 +61,11 @@ def _wrap_worker() -> None:
             for rank, timeout in list(_followed.items()):
                 wake(rank, timeout)
 
+    @functools.wraps(discard)
+    def detach_and_discard(worker: Any, tags: Collection[str]) -> None:
+        if _TAG in tags:
+            detach()
+        discard(worker, tags)
+
     Worker.sleep, Worker.wake_up = detach_and_sleep, wake_up_and_attach
-    if discard is not None:
-
-        @functools.wraps(discard)
-        def detach_and_discard(worker: Any, tags: Collection[str]) -> None:
-            if _TAG in tags:
-                detach()
-            discard(worker, tags)
-
-        Worker.discard = detach_and_discard
+    Worker.discard = detach_and_discard

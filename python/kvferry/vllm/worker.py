@@ -19,6 +19,7 @@ from kvferry.vllm.commands import (
     Bypass,
     Cancel,
     Command,
+    Epoch,
     Extend,
     Fetch,
     FullPrompt,
@@ -30,6 +31,7 @@ from kvferry.vllm.commands import (
 )
 from kvferry.vllm.fences import Fence, Fenced, Fences
 from kvferry.vllm.groups import CacheGroup, Caches
+from kvferry.vllm.identity import Follower
 from kvferry.vllm.rejections import Rejections
 from kvferry.vllm.shares import Shares
 from kvferry.vllm.stats import Recorder
@@ -54,7 +56,7 @@ class Ends:
     received: set[str] = field(default_factory=set)
     #: Loads of which nothing can be used.
     failed: set[str] = field(default_factory=set)
-    #: Loads of a guessed ticket that found nothing. The failure policy is not for these.
+    #: Loads that the failure policy is not for: a guess that found nothing, or of older weights.
     missed: set[str] = field(default_factory=set)
     invalid_blocks: set[int] = field(default_factory=set)
     #: The valid tokens of fetches, those that stand in for a load included. None of them fails.
@@ -69,12 +71,14 @@ class Worker:
         sources: Sequence[CacheGroup],
         fence: Callable[[], Fence],
         first: bool = True,
+        follower: Follower | None = None,
     ) -> None:
         """``sources`` has the vLLM group behind each group of the rank's layout.
 
         One worker of each engine is its ``first``.
         """
         self.rank = rank
+        self.follower = follower
         self.stats = Recorder()
         self._caches = caches
         self._sources = sources
@@ -95,12 +99,14 @@ class Worker:
 
     def start_sharing(self) -> Shares:
         """Call if the rank was attached with reuse."""
-        self.shares = Shares(self.rank, self._sources, self._fence)
+        self.shares = Shares(self.rank, self._sources, self._fence, self._computed)
         return self.shares
 
     def close(self) -> None:
         if self.shares is not None:
             self.shares.close()
+        if self.follower is not None:
+            self.follower.close()
         self.rank.close()
 
     def submit(self, commands: Sequence[Command], step: int | None = None) -> None:
@@ -166,6 +172,12 @@ class Worker:
         if self.shares is not None:
             self.shares.run_ready()
 
+    def _computed(self, epoch: Epoch) -> bool:
+        return self.follower is None or self.follower.computed(epoch)
+
+    def _has_weights_of(self, epoch: Epoch) -> bool:
+        return self.follower is None or self.follower.has_weights_of(epoch)
+
     def _lists(self, blocks: Blocks) -> Blocks:
         return [source.live_blocks(blocks[source.index]) for source in self._sources]
 
@@ -173,6 +185,11 @@ class Worker:
         prompt, lists = offer.prompt, self._lists(offer.blocks)
         if offer.ready_tokens is not None:
             self._growing[offer.request_id] = offer
+        # A lease that begins empty is older than the step that loads its adapter.
+        is_current = self._has_weights_of if offer.ready_tokens == 0 else self._computed
+        if not is_current(prompt.epoch):
+            logger.info("kvferry: %r is of older weights, and is not offered", offer.request_id)
+            return self._refuse(offer)
         try:
             self.rank.offer(
                 offer.request_id,
@@ -184,15 +201,20 @@ class Worker:
             )
         except Error as error:
             logger.error("kvferry: cannot offer %r: %s", offer.request_id, error)
-            self._refused.add(offer.request_id)
-            self._release(Release(offer.ticket, prompt))
+            self._refuse(offer)
+
+    def _refuse(self, offer: Offer) -> None:
+        self._refused.add(offer.request_id)
+        self._release(Release(offer.ticket, offer.prompt))
 
     def _extend(self, extend: Extend) -> None:
+        offer = self._growing.get(extend.request_id)
+        if offer and extend.ready_tokens and not self._computed(offer.prompt.epoch):
+            return self._release(Release(offer.ticket, offer.prompt))
         try:
             self.rank.extend(extend.request_id, self._lists(extend.blocks), extend.ready_tokens)
         except Error as error:
             logger.error("kvferry: the lease of %r cannot grow: %s", extend.request_id, error)
-        offer = self._growing.get(extend.request_id)
         if self._first and offer and extend.ready_tokens == len(offer.prompt.token_ids):
             self._rejections.watch(offer)
 
@@ -222,7 +244,7 @@ class Worker:
     ) -> Future[Outcome]:
         name, lists = command.request_id, self._lists(command.blocks)
         reason = "weights_changed"
-        if self.shares is not None and not self.shares.stopped:
+        if self._has_weights_of(prompt.epoch):
             try:
                 return self.rank.fetch(
                     name, lists, prompt.token_ids, [source], prompt.context, cached_tokens
@@ -272,7 +294,9 @@ class Worker:
         ends.received.add(load.request_id)
         nothing = outcome.valid_tokens <= load.cached_tokens
         missed = load.guessed and nothing and outcome.reason in _NOT_THERE
-        if missed:
+        # A change of the weights ends every load, through no fault of its request's.
+        is_outdated = outcome.status != "loaded" and not self._has_weights_of(load.prompt.epoch)
+        if missed or is_outdated:
             outcome = replace(outcome, status="recompute")
         self.stats.load_ended(load, outcome)
         if outcome.status == "loaded":
@@ -290,9 +314,9 @@ class Worker:
             outcome.valid_tokens,
             cause,
         )
-        if missed:
+        if missed or is_outdated:
             ends.missed.add(load.request_id)
-            if self._first:
+            if missed and self._first:
                 self._strays.add(load)
             return
         if self.shares is not None and _is_spent(outcome):

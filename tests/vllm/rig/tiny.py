@@ -64,14 +64,14 @@ def save_config(kind: str, folder: Path) -> Path:
     return folder
 
 
-def save(kind: str, folder: Path) -> Path:
+def save(kind: str, folder: Path, seed: int = 0, shard: str = "1GB", **changes: object) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, settings = _MODELS[kind]
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **_COMMON | settings)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **_COMMON | settings | changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder, max_shard_size=shard)
     return folder
 
 
@@ -93,23 +93,23 @@ def save_eagle(target: Path, folder: Path) -> Path:
     return folder
 
 
-def save_lora(folder: Path, attention: str) -> Path:
-    """An adapter for the keys and values of one layer's ``attention`` module."""
+def save_lora(folder: Path, attention: str, seed: int = 2, alpha: int = 8, heads: int = 4) -> Path:
+    """An adapter for the keys and values of one layer's ``attention`` module, of so many heads."""
     import torch
     from safetensors.torch import save_file
 
-    folder.mkdir()
-    size, seed, modules = _COMMON["hidden_size"], torch.manual_seed(2), ["k_proj", "v_proj"]
+    folder.mkdir(exist_ok=True)
+    size, generator, modules = _COMMON["hidden_size"], torch.manual_seed(seed), ["k_proj", "v_proj"]
     weights = {
         f"base_model.model.{attention}.{module}.lora_{side}.weight": torch.randn(
-            shape, generator=seed
+            shape, generator=generator
         )
         / 5
         for module in modules
-        for side, shape in (("A", (8, size)), ("B", (size, 8)))
+        for side, shape in (("A", (8, size)), ("B", (32 * heads, 8)))
     }
     save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": modules}
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": alpha, "target_modules": modules}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 

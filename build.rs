@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     Config::new()
         .bytes(["."])
-        .btree_map([".kvferry.v1.ShareMemory", ".kvferry.v1.Opened"])
+        .btree_map(["."])
         .type_attribute(".kvferry.v1.SidecarStatus", "#[derive(serde::Serialize)]")
         .service_generator(Box::new(services))
         .compile_fds(descriptors)?;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import Message
@@ -64,6 +65,8 @@ def _plain(message: Message) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, Message):
             return _plain(value)
+        if isinstance(value, Mapping):
+            return dict(sorted(value.items()))
         return value if isinstance(value, str | int | float) else [convert(v) for v in value]
 
     return {f.name: convert(getattr(message, f.name)) for f in message.DESCRIPTOR.fields}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import os
 import socket as sockets
 import threading
@@ -21,10 +20,7 @@ from kvferry.stream import Stream
 from kvferry.tokens import Tokens
 from kvferry.v1 import worker_pb2 as pb
 
-logger = logging.getLogger("kvferry")
-
 _RETRY_SECONDS = 0.25
-_UNIMPLEMENTED = 12
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,6 @@ class Finder:
                 self._stream = Stream(self._socket, "/kvferry.v1.Worker/Lookups", timeout=0)
 
     def _run(self) -> None:
-        warned = False
         while self._stream is not None or not self._closed.is_set():
             if (stream := self._stream) is not None:
                 for message in iter(stream.receive, None):
@@ -111,9 +106,6 @@ class Finder:
                     self._stream = None
                     stream.close()
                 self._lookups.end_all()
-                if stream.status == _UNIMPLEMENTED and not warned:
-                    warned = True
-                    logger.warning("the sidecar at %s has no reuse; upgrade it", self._socket)
             self._closed.wait(_RETRY_SECONDS)
             self._connect()
 

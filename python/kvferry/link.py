@@ -24,8 +24,6 @@ from kvferry.v1 import worker_pb2
 _VERSION = 1
 # INVALID_ARGUMENT, ALREADY_EXISTS, RESOURCE_EXHAUSTED, FAILED_PRECONDITION and OUT_OF_RANGE.
 _REFUSALS = (3, 6, 8, 9, 11)
-# How sidecars from before VMM pools refuse one.
-_UNKNOWN_KIND = "of a kind that this sidecar lacks"
 _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -51,7 +49,7 @@ class Link:
         timeout: float,
         reused_blocks: int = 0,
     ) -> None:
-        #: None unless both the rank and this sidecar have reuse.
+        #: None unless the rank has reuse.
         self.generations: Generations | None = None
         self._reused_blocks = reused_blocks
         self._lifeline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -89,12 +87,6 @@ class Link:
             with open(received[1], "rb", buffering=0) as table:
                 self.generations = Generations(table.fileno(), self._reused_blocks)
         reply = worker_pb2.Lifeline.FromString(packet)
-        if _UNKNOWN_KIND in reply.refusal and any(one.HasField("vmm") for one, _ in shared):
-            raise Error(
-                f"the sidecar at {path} is too old to map memory from cuMemCreate; upgrade it, or "
-                "allocate the pool by cudaMalloc (no expandable segments, and in vLLM no sleep "
-                "mode, --enable-cumem-allocator or extensible cache)"
-            )
         if reply.refusal:
             raise Error(reply.refusal)
         if not reply.token or self._pidfd is None:
@@ -131,7 +123,10 @@ class Link:
         if first is None:
             kind = Error if self._stream.status in _REFUSALS else Unavailable
             raise kind(self._stream.details)
-        return str(worker_pb2.SidecarMessage.FromString(first).attached.address)
+        attached = worker_pb2.SidecarMessage.FromString(first).attached
+        if not attached.identity:
+            raise Error(f"the sidecar at {path} is too old to compare identities; upgrade it")
+        return str(attached.address)
 
     def send(self, message: Message) -> bool:
         """Queues a message, unless it is so large that the sidecar would end the stream."""

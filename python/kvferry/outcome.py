@@ -31,7 +31,7 @@ class Outcome:
     fabric: str | None = None
     #: What the producer sent along with its final part.
     extra: bytes = b""
-    #: The time spent in each of `PHASES`: all zero if the sidecar was lost, or is too old to say.
+    #: The time spent in each of `PHASES`: all zero if the sidecar was lost.
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(PHASES, 0.0), compare=False
     )

@@ -1,7 +1,7 @@
 """A worker process's handle on its sidecar.
 
 Every offer gets one `Released` and every load or fetch one `Outcome`, whatever happens to the
-sidecar. Only `attach`, `Rank.close` and a future's `result` block.
+sidecar. Only `attach`, `close`, `sleep`, `wake`, `rename` and a future's `result` block.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ from kvferry.ids import BlockIds, Blocks, TokenIds, read_blocks
 from kvferry.layout import Layout, PoolLayout
 from kvferry.link import Link, Unavailable
 from kvferry.message import Message
+from kvferry.naming import read_identity
 from kvferry.outcome import PHASES, Outcome, Pending, Released, pending_outcome
 from kvferry.pool import Pool, Region
 from kvferry.reuse import Reuse
@@ -50,6 +51,7 @@ def attach(
     engine_id: str,
     role: str | None = None,
     model: str,
+    settings: Mapping[str, str] | None = None,
     layout: Layout | PoolLayout,
     num_blocks: int | None = None,
     on_load_failure: str = "fail",
@@ -60,8 +62,10 @@ def attach(
 ) -> Rank:
     """Attaches one rank to the sidecar at ``socket``, waiting ``timeout`` seconds for it to start.
 
-    ``role`` is ``kv_producer`` or ``kv_consumer``, and ``model`` must identify the weights. A
-    `Layout` needs ``num_blocks``. Without ``regions``, a host pool is allocated. With ``events``,
+    ``role`` is ``kv_producer`` or ``kv_consumer``. ``model`` names the weights and ``settings`` is
+    all else that decides a page: two ranks exchange pages only if both are equal.
+
+    A `Layout` needs ``num_blocks``. Without ``regions``, a host pool is allocated. With ``events``,
     the sidecar relays the engine's KV events. With ``reuse``, the rank may share and fetch.
     ``socket`` defaults to ``KVFERRY_SOCKET``.
     """
@@ -69,11 +73,13 @@ def attach(
         if num_blocks is None:
             raise Error("a Layout needs num_blocks, the number of blocks in the pool")
         layout = layout.pool(num_blocks)
+    settings = read_identity(model, settings)
     try:
         request = pb.Attach(
             engine_id=engine_id,
             role=role,
             model=model,
+            settings=settings,
             on_load_failure=on_load_failure,
             rank=layout.rank,
             num_ranks=layout.num_ranks,
@@ -119,6 +125,8 @@ class Rank:
         self._pool = pool
         self._request = request
         self._lock = threading.Lock()
+        # Held while it falls asleep, wakes or is renamed, so that a rename never ends a sleep.
+        self._changing = threading.Lock()
         self._closed = threading.Event()
         # Whether it is closed only until `wake`.
         self._asleep = False
@@ -344,7 +352,7 @@ class Rank:
             self._check_new(request_id, self._loads)
             if prefix:
                 reuse.evict_lent(prefix.blocks, cached)
-            if prefix is None or (self._link and self._link.generations is None):
+            if prefix is None:
                 outcome = Outcome("fetched", cached)
             elif self._send_spare(prefix.message):
                 self._loads[request_id] = fetch
@@ -411,17 +419,50 @@ class Rank:
 
         Meanwhile offers and loads end as they do without a sidecar.
         """
-        self._check_process()
-        if threading.current_thread() is self._thread:
-            raise Error("a future's callback cannot wait for the rank to sleep; use another thread")
-        self._detach(to_sleep=True)
+        self._check_may_wait("sleep")
+        with self._changing:
+            self._detach(to_sleep=True)
 
     def wake(self, timeout: float = 10.0) -> bool:
         """Attaches again, with the memory that is now at the pool's addresses.
 
         Returns whether it is attached within ``timeout`` seconds. If not, it keeps trying.
         """
-        self._check_process()
+        self._check_may_wait("wake")
+        with self._changing:
+            self._start_again()
+        return self._wait_attached(timeout)
+
+    def rename(
+        self, model: str, settings: Mapping[str, str] | None = None, timeout: float = 10.0
+    ) -> bool:
+        """Takes another identity, as weights that change in place need, by attaching again.
+
+        Once it returns, its leases, loads, fetches and shares have all ended. It waits for that as
+        `sleep` does, and then as `wake` does. A rank that is asleep stays so. With the identity
+        that it already has, it only returns `attached`.
+        """
+        self._check_may_wait("be renamed")
+        settings = read_identity(model, settings)
+        with self._changing:
+            with self._lock:
+                self._check_open()
+            if (model, settings) == (self._request.model, dict(self._request.settings)):
+                return self.attached
+            was_asleep = self._asleep
+            self._detach(to_sleep=True)
+            request = pb.Attach()
+            request.CopyFrom(self._request)
+            request.ClearField("settings")
+            request.MergeFrom(pb.Attach(model=model, settings=settings))
+            self._request = request
+            if self._reuse:
+                self._reuse.evict_all()
+            if not was_asleep:
+                self._start_again()
+        return self._wait_attached(timeout)
+
+    def _start_again(self) -> None:
         if self._asleep:
             self._thread.join()
         with self._lock:
@@ -430,6 +471,8 @@ class Rank:
                 self._closed.clear()
                 self._thread = threading.Thread(target=self._run, name="kvferry", daemon=True)
                 self._thread.start()
+
+    def _wait_attached(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while not self.attached and time.monotonic() < deadline:
             if self._closed.wait(_RETRY_SECONDS / 10):
@@ -459,15 +502,25 @@ class Rank:
                 "call kvferry.attach after the fork, in the process that uses the rank"
             )
 
+    def _check_may_wait(self, verb: str) -> None:
+        self._check_process()
+        if threading.current_thread() is self._thread:
+            raise Error(
+                f"a future's callback cannot wait for the rank to {verb}; use another thread"
+            )
+
     def _reusing(self) -> Reuse:
         self._check_process()
         if self._reuse is None:
             raise Error("this rank has no reuse; attach with reuse=True")
         return self._reuse
 
-    def _check_new(self, request_id: str, active: dict[str, _Lease] | dict[str, _Load]) -> None:
+    def _check_open(self) -> None:
         if self._closed.is_set() and not self._asleep:
             raise Error("this rank is closed; attach again")
+
+    def _check_new(self, request_id: str, active: dict[str, _Lease] | dict[str, _Load]) -> None:
+        self._check_open()
         if request_id in active:
             raise Error(f"request id {request_id!r} is already active; wait for it to end")
 
@@ -479,13 +532,13 @@ class Rank:
     def _send_spare(self, message: Message) -> bool:
         """Sends a message of reuse, which never takes the room of offers and loads."""
         link = self._link
-        return bool(link and link.generations and link.has_spare_room() and link.send(message))
+        return bool(link and link.has_spare_room() and link.send(message))
 
     def _why_unsent(self) -> str:
         if self._link is not None:
             return f"the sidecar has {self._link.backlog()} messages unread, or this is over 16 MiB"
         if self._asleep:
-            return "this rank is asleep; it attaches again when it is woken"
+            return "this rank is asleep or being renamed; it attaches again afterwards"
         return f"the sidecar at {self._socket} is gone; this rank attaches again when it is back"
 
     def _release(self, claim: Claim) -> None:

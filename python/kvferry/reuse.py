@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import operator
 from collections.abc import Sequence, Set
@@ -21,8 +20,6 @@ from kvferry.pool import Pool
 from kvferry.source import MAX_REUSED_TOKENS, Sources, encode_sources
 from kvferry.tokens import Tokens, first_tokens, read_context
 from kvferry.v1 import worker_pb2 as pb
-
-logger = logging.getLogger("kvferry")
 
 
 class Prefix(NamedTuple):
@@ -43,7 +40,6 @@ class Reuse:
         self.blocks = max((group.num_blocks for group in groups), default=0)
         self.lookups: Lookups[int] = Lookups(operator.attrgetter("tokens"))
         self._generations: Generations | None = None
-        self._warned = False
         # It prefixes the request ids of shares, so a new one ends all that could be continued.
         self._epochs = itertools.count(1)
         self._epoch = 0
@@ -51,9 +47,6 @@ class Reuse:
     def attached(self, link: Link) -> None:
         """Moves on to a new sidecar's table. The last sidecar must be known to have detached."""
         self._generations = link.generations
-        if link.generations is None and not self._warned:
-            self._warned = True
-            logger.warning("this sidecar has no reuse, so nothing is shared or found; upgrade it")
 
     def evict(self, block_ids: BlockIds | Set[int]) -> None:
         rows = _rows(read_blocks(list(block_ids) if isinstance(block_ids, Set) else block_ids))

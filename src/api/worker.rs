@@ -74,7 +74,8 @@ impl Service {
         let attachment =
             self.node.attach(request, brought, outbox.clone()).await.map_err(refusal)?;
         let address = self.node.settings().advertise.to_string();
-        let attached = Some(sidecar_message::Message::Attached(pb::Attached { address }));
+        let identity = attachment.identity().0.to_vec().into();
+        let attached = Some(sidecar_message::Message::Attached(pb::Attached { address, identity }));
         outbox.try_send(Ok(pb::SidecarMessage { message: attached })).ok();
         let result = gone.run_until_cancelled(listen(&attachment, inbound)).await;
         attachment.detach().await;

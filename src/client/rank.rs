@@ -103,6 +103,9 @@ impl Rank {
             let call = client.attach(ReceiverStream::new(sent)).await;
             let mut inbound = call.map_err(refused)?.into_inner();
             match inbound.message().await.map_err(refused)?.and_then(|first| first.message) {
+                Some(FromSidecar::Attached(attached)) if attached.identity.is_empty() => {
+                    bail!("the sidecar is too old to compare identities; upgrade it")
+                }
                 Some(FromSidecar::Attached(attached)) => Ok((link, inbound, attached.address)),
                 _ => bail!("the sidecar ended the stream without attaching the rank"),
             }

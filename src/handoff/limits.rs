@@ -4,6 +4,9 @@ pub const TICKET_BYTES: usize = 256 << 10;
 pub const TICKET_DEPTH: usize = 32;
 pub const MESSAGE_BYTES: usize = 16 << 20;
 pub const NAME_BYTES: usize = 1024;
+/// The settings of one rank's identity, and the most for the name and for the value of each.
+pub const SETTINGS: usize = 4096;
+pub const SETTING_BYTES: usize = 256;
 pub const REQUEST_ID_BYTES: usize = 64 << 10;
 pub const EXTRA_BYTES: usize = 1 << 20;
 /// Of one engine, and on one sidecar.

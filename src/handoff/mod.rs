@@ -5,6 +5,7 @@
 
 mod claims;
 mod ending;
+mod identity;
 mod leases;
 mod ledger;
 pub mod limits;
@@ -16,6 +17,7 @@ mod ticket;
 
 pub use claims::{Claims, Conflict};
 pub use ending::Loss;
+pub use identity::{Identity, IdentityError, IdentityId};
 pub use leases::{Effect, LeaseId, LeaseView, Leases, Offer, Open, SessionId, Timing};
 pub use ledger::{Ledger, SlotId};
 pub use load::{End, Load, Outcome, Status};

@@ -79,7 +79,7 @@ words! {
         LeaseGone = "lease_gone",
         /// The ticket was made for another prompt or context.
         PromptMismatch = "prompt_mismatch",
-        /// The two engines differ in model or KV format.
+        /// The two engines differ in identity or KV format.
         Incompatible = "incompatible",
         /// The ticket names an address outside `--peer-allow`.
         PeerNotAllowed = "peer_not_allowed",

@@ -24,16 +24,8 @@ pub enum Incompatible {
     Missing(String),
 }
 
-/// A producer rank.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    pub model: &'a str,
-    pub layout: &'a Layout,
-}
-
 /// What a consumer rank wants.
 pub struct Need<'a> {
-    pub model: &'a str,
     pub layout: &'a Layout,
     pub num_tokens: Tokens,
     pub cached: Tokens,
@@ -77,12 +69,12 @@ struct Holder<'a> {
     layer: &'a Layer,
 }
 
-pub fn assign(need: &Need, sources: &[Source]) -> Result<Assignment, Incompatible> {
+/// `sources` are the producer's ranks.
+pub fn assign(need: &Need, sources: &[&Layout]) -> Result<Assignment, Incompatible> {
     for source in sources {
-        same("model", None, source.model, need.model)?;
-        same("layers", None, source.layout.layers(), need.layout.layers())?;
+        same("layers", None, source.layers(), need.layout.layers())?;
         for (name, ours) in need.layout.made_with() {
-            if let Some(theirs) = source.layout.made_with().get(name) {
+            if let Some(theirs) = source.made_with().get(name) {
                 let named = |value| format!("{name} {value:?}");
                 same("made_with", None, named(theirs), named(ours))?;
             }
@@ -152,12 +144,12 @@ impl Pairing {
 }
 
 fn holders<'a>(
-    sources: &[Source<'a>],
+    sources: &[&'a Layout],
     ours: &Group,
     layer: &Layer,
 ) -> Result<Vec<Holder<'a>>, Incompatible> {
     let mut found = Vec::new();
-    for (source, Source { layout, .. }) in sources.iter().enumerate() {
+    for (source, layout) in sources.iter().enumerate() {
         let Some(place) = layout.place(layer.id) else { continue };
         let group = &layout.groups()[place.0];
         let theirs = &group.layers[place.1];

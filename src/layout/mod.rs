@@ -12,7 +12,7 @@ mod plan;
 mod runs;
 mod tokens;
 
-pub use assign::{Assignment, Incompatible, Need, Pairing, Source, assign};
+pub use assign::{Assignment, Incompatible, Need, Pairing, assign};
 pub use blocks::{BlockId, Blocks, BlocksError};
 pub use geometry::{Dcp, Group, Kind, Layer, LayerId, Layout, LayoutError, MadeWith, Part};
 pub use plan::{Plan, PlanError, Section, Share};

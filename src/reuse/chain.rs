@@ -1,4 +1,4 @@
-//! Names each prefix of a prompt by a digest of the model, the context and all its tokens.
+//! Names each prefix of a prompt by a digest of the identity, the context and all its tokens.
 //!
 //! A prefix's key does not depend on anyone's block size, so engines with unequal blocks meet.
 
@@ -7,7 +7,7 @@ use std::fmt;
 use bytes::Bytes;
 use sha2::{Digest as _, Sha256};
 
-use crate::layout::Tokens;
+use crate::{handoff::IdentityId, layout::Tokens};
 
 /// The tokens between two links of the chain.
 pub(super) const LINK_TOKENS: u32 = 16;
@@ -63,11 +63,10 @@ pub struct Hasher {
 
 impl Hasher {
     /// Begins the chain of a prompt, before its first token.
-    pub fn new(model: &str, prompt: &Prompt) -> Self {
+    pub fn new(identity: IdentityId, prompt: &Prompt) -> Self {
         let root = Sha256::new()
             .chain_update("kvferry prefix")
-            .chain_update((model.len() as u64).to_le_bytes())
-            .chain_update(model)
+            .chain_update(identity.0)
             .chain_update(&prompt.context)
             .finalize();
         Self { open: Sha256::new_with_prefix(root), tokens: 0, last: None }
@@ -107,10 +106,10 @@ pub struct Chain {
 
 impl Chain {
     /// A prompt that would have too many keys gets a coarser grain.
-    pub(super) fn of(model: &str, prompt: &Prompt, grain: u32) -> Self {
+    pub(super) fn of(identity: IdentityId, prompt: &Prompt, grain: u32) -> Self {
         let is_long = (prompt.tokens().0 / grain) as usize > MAX_KEYS;
         let grain = if is_long { LINK_TOKENS } else { grain };
-        Self { grain, keys: Hasher::new(model, prompt).extend(prompt, grain) }
+        Self { grain, keys: Hasher::new(identity, prompt).extend(prompt, grain) }
     }
 
     /// A chain that a peer has sent, unless it cannot be one.

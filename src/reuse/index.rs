@@ -103,7 +103,7 @@ impl Index {
         let earlier = request.and_then(|request| self.forget(request));
         self.check(lists)?;
         let mut hasher = match first {
-            Tokens(0) => Hasher::new(&self.shape.model, &prompt),
+            Tokens(0) => Hasher::new(self.shape.identity, &prompt),
             _ => earlier
                 .filter(|hasher| hasher.tokens() == first)
                 .ok_or(ShareError::NothingToContinue(first))?,

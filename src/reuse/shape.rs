@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::chain::{Chain, LINK_TOKENS, MAX_TOKENS, Prompt};
-use crate::layout::{Kind, Layout, Tokens};
+use crate::{
+    handoff::IdentityId,
+    layout::{Kind, Layout, Tokens},
+};
 
 /// A pool whose blocks do not each stand for their own tokens.
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +22,7 @@ pub enum Unshareable {
 
 #[derive(Clone)]
 pub struct Shape {
-    pub(super) model: Arc<str>,
+    pub(super) identity: IdentityId,
     pub(super) layout: Arc<Layout>,
     /// The fewest tokens that are whole blocks in every group.
     unit: u32,
@@ -28,7 +31,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn new(model: Arc<str>, layout: Arc<Layout>) -> Result<Self, Unshareable> {
+    pub fn new(identity: IdentityId, layout: Arc<Layout>) -> Result<Self, Unshareable> {
         let mut unit = 1;
         let mut grain = LINK_TOKENS;
         for (group, shape) in layout.groups().iter().enumerate() {
@@ -42,7 +45,7 @@ impl Shape {
             unit = multiple.filter(|unit| *unit <= MAX_TOKENS).ok_or(Unshareable::Unaligned)?;
             grain = gcd(grain, span);
         }
-        Ok(Self { model, layout, unit, grain })
+        Ok(Self { identity, layout, unit, grain })
     }
 
     /// Rounds down to whole blocks.
@@ -59,7 +62,7 @@ impl Shape {
 
     /// What this pool asks others with.
     pub fn chain(&self, prompt: &Prompt) -> Chain {
-        Chain::of(&self.model, prompt, self.grain)
+        Chain::of(self.identity, prompt, self.grain)
     }
 }
 

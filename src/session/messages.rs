@@ -6,7 +6,8 @@ use bytes::Bytes;
 
 use crate::{
     handoff::{
-        Address, Device, EngineId, Failure, Key, Open, Release, SessionId, SidecarId, SlotId,
+        Address, Device, EngineId, Failure, Identity, IdentityId, Key, Open, Release, SessionId,
+        SidecarId, SlotId,
     },
     layout::{Layout, Share, Tokens},
     reuse::{Chain, Match, Query},
@@ -121,6 +122,8 @@ pub enum ToConsumer {
 #[derive(Clone, Debug)]
 pub struct Opening {
     pub open: Open,
+    /// The loading rank's.
+    pub identity: IdentityId,
     pub sidecar: SidecarId,
     pub heartbeat: Duration,
     /// The consumer's, for logs.
@@ -151,6 +154,8 @@ pub struct Opened {
     pub secret: Secret,
     pub sidecar: SidecarId,
     pub roster: Roster,
+    /// That of the first rank whose identity is not the consumer's.
+    pub other_identity: Option<Arc<Identity>>,
     pub ready: Ready,
 }
 
@@ -163,12 +168,15 @@ pub struct Roster(pub Vec<Arc<Source>>);
 pub struct RosterId(pub u64);
 
 impl Roster {
-    /// `None` if its sidecar takes no early fetch.
+    /// `None` if it has no rank.
     pub fn id(&self) -> Option<RosterId> {
-        let mix = |id: u64, source: &Arc<Source>| {
-            (source.attachment != 0).then(|| id.wrapping_mul(3).wrapping_add(source.attachment))
-        };
-        self.0.iter().try_fold(0, mix).filter(|_| !self.0.is_empty()).map(RosterId)
+        let attachments = self.0.iter().map(|source| source.attachment);
+        attachments.reduce(|id, next| id.wrapping_mul(3).wrapping_add(next)).map(RosterId)
+    }
+
+    /// The first of its ranks that has another identity than this.
+    pub fn other_than(&self, identity: IdentityId) -> Option<&Source> {
+        self.0.iter().map(|source| &**source).find(|source| source.identity != identity)
     }
 
     /// What serves all of its devices.
@@ -181,9 +189,11 @@ impl Roster {
 #[derive(Debug)]
 pub struct Source {
     pub rank: u32,
-    /// Random, and new each time that it attaches. It is zero from the last release.
+    /// Random, and new each time that it attaches.
     pub attachment: u64,
-    pub model: String,
+    pub identity: IdentityId,
+    /// What that is the digest of. Only the rank's own sidecar has it.
+    pub whole_identity: Option<Arc<Identity>>,
     pub layout: Arc<Layout>,
     /// The layout as the rank sent it, which is how peers get it.
     pub encoded_layout: Bytes,

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message;
 
-use super::{fields::clip, layout::layout, pb};
+use super::{layout::layout, pb, peer::identity_id};
 use crate::session::{Roster, Source, Support};
 
 impl From<&Roster> for pb::Opened {
@@ -12,7 +13,7 @@ impl From<&Roster> for pb::Opened {
         let source = |source: &Arc<Source>| pb::opened::Source {
             rank: source.rank,
             attachment: source.attachment,
-            model: source.model.clone(),
+            identity: Bytes::copy_from_slice(&source.identity.0),
             layout: source.encoded_layout.clone(),
             device: source.device.to_string(),
             made_with: source.layout.made_with().clone(),
@@ -38,7 +39,8 @@ pub(super) fn roster(opened: pb::Opened) -> Result<Roster, Box<dyn std::error::E
         sources.push(Arc::new(Source {
             rank: source.rank,
             attachment: source.attachment,
-            model: clip(&source.model, 2048).into(),
+            identity: identity_id(&source.identity)?,
+            whole_identity: None,
             layout: Arc::new(layout.and_made_with(source.made_with)?),
             encoded_layout: source.layout,
             device: source.device.parse()?,

@@ -1,6 +1,6 @@
 //! The messages of a session's streams.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -9,12 +9,12 @@ use super::{
     pb::{
         self, consumer_message::Message as FromConsumer, producer_message::Message as FromProducer,
     },
-    peer::{Unreadable, fetch, malformed, secret, slots},
+    peer::{Unreadable, fetch, identity_id, malformed, secret, slots},
     reuse::chain,
     roster::roster,
 };
 use crate::{
-    handoff::{Failure, Open, Reason, SessionId, SidecarId, SlotId},
+    handoff::{Failure, Identity, Open, Reason, SessionId, SidecarId, SlotId},
     layout::Tokens,
     session::{Envelope, FetchId, Opened, Opening, Ready, Resume, ToConsumer, ToProducer},
 };
@@ -146,14 +146,24 @@ pub fn to_consumer(message: pb::ProducerMessage, checked: bool) -> Option<Envelo
 
 impl From<&Opening> for pb::Open {
     fn from(opening: &Opening) -> Self {
-        let Opening { open, sidecar, heartbeat, request_id, resume, chain, shares_at, secret } =
-            opening;
+        let Opening {
+            open,
+            identity,
+            sidecar,
+            heartbeat,
+            request_id,
+            resume,
+            chain,
+            shares_at,
+            secret,
+        } = opening;
         Self {
             ticket: Some((&open.key).into()),
             digest: Bytes::copy_from_slice(&open.digest.0),
             num_tokens: open.num_tokens.0,
             ranks: open.ranks,
             consumer: Some((&open.consumer).into()),
+            identity: Bytes::copy_from_slice(&identity.0),
             sidecar: sidecar.0,
             heartbeat_ms: heartbeat.as_millis().try_into().unwrap_or(u32::MAX),
             request_id: request_id.to_string(),
@@ -179,6 +189,7 @@ fn opening(open: pb::Open) -> Result<Opening, Failure> {
             ranks: open.ranks,
             consumer: open.consumer.unwrap_or_default().try_into().map_err(malformed)?,
         },
+        identity: identity_id(&open.identity)?,
         sidecar: SidecarId(open.sidecar),
         heartbeat: Duration::from_millis(open.heartbeat_ms.into()),
         request_id: text_for_logs(&open.request_id).into(),
@@ -200,13 +211,19 @@ impl From<&Opened> for pb::Opened {
             session: Bytes::copy_from_slice(&opened.secret.0),
             sidecar: opened.sidecar.0,
             ready: Some((&opened.ready).into()),
+            other_identity: opened.other_identity.as_ref().map(|identity| pb::Identity {
+                model: identity.model().into(),
+                settings: identity.settings().clone(),
+            }),
             ..(&opened.roster).into()
         }
     }
 }
 
 fn opened(mut opened: pb::Opened) -> Result<Opened, Box<dyn std::error::Error>> {
+    let other = opened.other_identity.take().map(|one| Identity::new(one.model, one.settings));
     Ok(Opened {
+        other_identity: other.transpose()?.map(Arc::new),
         secret: secret(&opened.session)?,
         sidecar: SidecarId(opened.sidecar),
         ready: ready(opened.ready.take().unwrap_or_default()),

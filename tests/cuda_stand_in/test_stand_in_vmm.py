@@ -16,7 +16,7 @@ from cuda_stand_in.library import Control
 from cuda_stand_in.rig import Rig, chunks_held, wait_released
 from gpu.exact import LONG, SHORT, move_exactly
 from gpu.vmm import Chunked
-from harness import RELEASED, Handoff, wait_for
+from harness import Handoff, wait_for
 from kvferry.cuda import CudaRegion
 from kvferry.v1 import worker_pb2 as pb
 
@@ -192,17 +192,6 @@ def test_an_engine_that_dies_between_two_chunks_has_them_all_released(rig):
         assert sidecar.driver.vmm_in_use() == {"reservations": 1, "mappings": 1}
     wait_released(sidecar)
     os.close(fd)
-
-
-def test_a_released_sidecar_is_named_as_too_old_for_vmm_and_still_maps_other_pools(rig):
-    binary = RELEASED / "kvferry"
-    assert binary.exists(), f"{binary} is missing; run scripts/setup --released"
-    ends = rig.ends("local", binary=binary)
-    assert "too old to map memory from cuMemCreate; upgrade it" in refusal(
-        rig, ends[0], region(rig)
-    )
-    rig.memory = "malloc"
-    move_exactly(*rig.ranks_on(ends), 100)
 
 
 def test_a_sleeping_engine_keeps_no_memory_and_wakes_on_new_chunks(rig, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use kvferry::{
     client::{Dense, Order},
+    handoff::Identity,
     layout::{BlockId, Tokens},
     reuse::{Generation, Index, Prefix, Prompt, Shape, Shared},
     wire,
@@ -24,7 +25,8 @@ fn shape(model: &str, block_tokens: u32) -> Shape {
         order: Order::Lbhnc,
         tp_size: 1,
     };
-    Shape::new(model.into(), Arc::new(wire::layout(dense.describe(0, "raw")).unwrap())).unwrap()
+    let identity = Identity::new(model.into(), Default::default()).unwrap();
+    Shape::new(identity.id(), Arc::new(wire::layout(dense.describe(0, "raw")).unwrap())).unwrap()
 }
 
 fn prompt(tokens: &[u64], context: &'static [u8]) -> Prompt {

@@ -11,8 +11,8 @@ use bytes::Bytes;
 use kvferry::{
     client::{Dense, Order},
     handoff::{
-        self, Device, Digest, EngineId, Key, LeaseId, Ledger, Offer, Policy, SidecarId, SlotId,
-        Status, Ticket, TicketId, Timing,
+        self, Device, Digest, EngineId, Identity, Key, LeaseId, Ledger, Offer, Policy, SidecarId,
+        SlotId, Status, Ticket, TicketId, Timing,
     },
     layout::{BlockId, Blocks, Layout, Plan, Tokens},
     memory::Staging,
@@ -169,7 +169,8 @@ impl World {
         let source = Source {
             rank: 0,
             attachment: 1,
-            model: "model".into(),
+            identity: identity().id(),
+            whole_identity: None,
             layout,
             encoded_layout: Bytes::new(),
             device: gpu(),
@@ -218,7 +219,7 @@ impl World {
             cached: Tokens(0),
             consumer: handoff::Consumer { engine: engine("decode"), rank: 0, num_ranks: 1 },
             policy: Policy::Fail,
-            model: "model".into(),
+            identity: identity(),
             layout: self.source.layout.clone(),
             device: gpu(),
             chain: None,
@@ -417,4 +418,8 @@ impl World {
             Work::Scatter(id) => self.tell(Event::Stepped(id, Ok(Output::Done))),
         }
     }
+}
+
+fn identity() -> Arc<Identity> {
+    Arc::new(Identity::new("model".into(), BTreeMap::new()).unwrap())
 }

@@ -17,7 +17,7 @@ def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
     def first_field(body):
         return b"\x0a" + bytes([len(body)]) + body
 
-    version, words = b"\x08\x63", "producer's sidecar speaks 1 and the consumer's speaks 99"
+    version, words = b"\x08\x63", "producer's sidecar speaks 2 and the consumer's speaks 99"
     keyed, sidecar = first_field(version), cluster.sidecar(transport="tcp")
     with grpc.insecure_channel(sidecar.address, [("grpc.enable_http_proxy", 0)]) as channel:
         for method, request in (("Renew", keyed), ("Release", keyed), ("Slots", version)):

@@ -11,7 +11,7 @@ use std::{cell::RefCell, sync::Arc};
 use engine::{Engine, Model, Rank};
 use futures_util::FutureExt;
 use kvferry::{
-    layout::{self, Move, Need, Plan, Run, Source, Tokens, zip},
+    layout::{self, Move, Need, Plan, Run, Tokens, zip},
     memory::{self, Holder, Mapping, Memory},
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -55,9 +55,9 @@ fn load(
 ) -> u32 {
     let (num_tokens, layout) = (Tokens(tokens), consumer.layout());
     let layouts: Vec<_> = producer.ranks.iter().map(Rank::layout).collect();
-    let sources: Vec<_> = layouts.iter().map(|layout| Source { model: "m", layout }).collect();
+    let sources: Vec<_> = layouts.iter().map(|layout| &**layout).collect();
     let (rank, salt) = (consumer.number, rng.random_range(0..100));
-    let need = Need { model: "m", layout: &layout, num_tokens, cached: Tokens(cached), rank, salt };
+    let need = Need { layout: &layout, num_tokens, cached: Tokens(cached), rank, salt };
     let assignment = layout::assign(&need, &sources).unwrap();
     let blocks = consumer.blocks(&layout, tokens);
     let (mut valid, mut crossed) = (tokens, 0);
@@ -161,10 +161,9 @@ fn a_growing_lease_is_read_no_further_than_it_is_ready() {
         let (ready, ours) = (rng.random_range(0..tokens), consumer.ranks[0].layout());
         producer.prefill_part(ready);
         let layouts: Vec<_> = producer.ranks.iter().map(Rank::layout).collect();
-        let sources: Vec<_> = layouts.iter().map(|layout| Source { model: "m", layout }).collect();
+        let sources: Vec<_> = layouts.iter().map(|layout| &**layout).collect();
         let num_tokens = Tokens(tokens);
-        let need =
-            Need { model: "m", layout: &ours, num_tokens, cached: Tokens(0), rank: 0, salt: 0 };
+        let need = Need { layout: &ours, num_tokens, cached: Tokens(0), rank: 0, salt: 0 };
         for pairing in layout::assign(&need, &sources).unwrap().pairings {
             let (rank, theirs) = (&producer.ranks[pairing.source], &layouts[pairing.source]);
             let plan = Plan::new(theirs.clone(), &pairing.producer, num_tokens).unwrap();

@@ -279,7 +279,7 @@ impl World {
             cached: Tokens(0),
             consumer: handoff::Consumer { engine: engine(at), rank, num_ranks },
             policy: consumer.policy,
-            model: "model".into(),
+            identity: producer::identity(),
             layout: consumer.pools[rank as usize].layout.clone(),
             device: Device::Host,
             chain: None,

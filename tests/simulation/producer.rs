@@ -13,8 +13,8 @@ use std::{
 use bytes::Bytes;
 use kvferry::{
     handoff::{
-        Cause, Device, EngineId, Failure, LeaseId, Offer, Open, Release, SidecarId, TicketId,
-        Timing,
+        Cause, Device, EngineId, Failure, Identity, LeaseId, Offer, Open, Release, SidecarId,
+        TicketId, Timing,
     },
     layout::Tokens,
     session::{
@@ -95,11 +95,16 @@ pub fn engine() -> EngineId {
     Prompt { ticket: 0, text: 0, tokens: 0 }.key().engine
 }
 
+pub fn identity() -> Arc<Identity> {
+    Arc::new(Identity::new("model".into(), BTreeMap::new()).unwrap())
+}
+
 fn attach(clock: &mut Clock, rank: u32, pool: &Pool) -> Arc<Source> {
     Arc::new(Source {
         rank,
         attachment: clock.draw(1..u64::MAX),
-        model: "model".into(),
+        identity: identity().id(),
+        whole_identity: Some(identity()),
         layout: pool.layout.clone(),
         encoded_layout: Bytes::new(),
         device: Device::Host,

@@ -44,7 +44,7 @@ pub struct Search {
 }
 
 fn shape(pool: &Pool) -> Shape {
-    Shape::new("model".into(), pool.layout.clone()).unwrap()
+    Shape::new(producer::identity().id(), pool.layout.clone()).unwrap()
 }
 
 fn token_ids(prompt: Prompt) -> reuse::Prompt {

@@ -25,7 +25,14 @@ class DrainReply(_message.Message):
 class SidecarStatus(_message.Message):
     __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined", "relays", "bypasses", "peers", "recent", "slow")
     class Rank(_message.Message):
-        __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes")
+        __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes", "identity", "settings")
+        class SettingsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
         ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
         RANK_FIELD_NUMBER: _ClassVar[int]
         ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +40,8 @@ class SidecarStatus(_message.Message):
         ON_LOAD_FAILURE_FIELD_NUMBER: _ClassVar[int]
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+        IDENTITY_FIELD_NUMBER: _ClassVar[int]
+        SETTINGS_FIELD_NUMBER: _ClassVar[int]
         engine_id: str
         rank: int
         role: str
@@ -40,7 +49,9 @@ class SidecarStatus(_message.Message):
         on_load_failure: str
         device: str
         pool_bytes: int
-        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., device: _Optional[str] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
+        identity: str
+        settings: _containers.ScalarMap[str, str]
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., device: _Optional[str] = ..., pool_bytes: _Optional[int] = ..., identity: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
     class Lease(_message.Message):
         __slots__ = ("engine_id", "rank", "request_id", "num_tokens", "ready_tokens", "consumer", "expires_in_ms")
         ENGINE_ID_FIELD_NUMBER: _ClassVar[int]

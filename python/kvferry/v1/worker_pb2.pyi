@@ -126,7 +126,14 @@ class SidecarMessage(_message.Message):
     def __init__(self, attached: _Optional[_Union[Attached, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout", "events")
+    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout", "events", "settings")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +143,7 @@ class Attach(_message.Message):
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     engine_id: str
     role: str
@@ -145,7 +153,8 @@ class Attach(_message.Message):
     num_ranks: int
     layout: _layout_pb2.Layout
     events: EventsConfig
-    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., events: _Optional[_Union[EventsConfig, _Mapping]] = ...) -> None: ...
+    settings: _containers.ScalarMap[str, str]
+    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., events: _Optional[_Union[EventsConfig, _Mapping]] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class EventsConfig(_message.Message):
     __slots__ = ("source", "source_replay", "publish", "replay", "topic")
@@ -170,10 +179,12 @@ class Publish(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Attached(_message.Message):
-    __slots__ = ("address",)
+    __slots__ = ("address", "identity")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     address: str
-    def __init__(self, address: _Optional[str] = ...) -> None: ...
+    identity: bytes
+    def __init__(self, address: _Optional[str] = ..., identity: _Optional[bytes] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)

@@ -46,7 +46,14 @@ fn work(out: &mut impl Write, status: &SidecarStatus) -> io::Result<()> {
     writeln!(out, "ranks: {}", ranks.len())?;
     for rank in ranks {
         write!(out, "  {:?} rank {}: {} of ", rank.engine_id, rank.rank, rank.role)?;
-        writeln!(out, "{:?}, {} on {}", rank.model, show_size(rank.pool_bytes), rank.device)?;
+        write!(out, "{:?}, ", rank.model)?;
+        writeln!(
+            out,
+            "{} on {}, identity {}",
+            show_size(rank.pool_bytes),
+            rank.device,
+            rank.identity
+        )?;
     }
     writeln!(out, "leases: {}", leases.len())?;
     for lease in leases {

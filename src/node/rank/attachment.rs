@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     events::{BlockSizes, Relay},
-    handoff::{Consumer, Release, Role},
+    handoff::{Consumer, IdentityId, Release, Role},
     memory::Pool,
     node::services::Services,
     wire::{self, pb, pb::worker_message::Message},
@@ -69,6 +69,7 @@ impl Attachment {
             engine = engine.as_str(),
             rank = rank.who.rank,
             role = %rank.role,
+            identity = %rank.identity.id(),
             device = %rank.staging.device,
             bytes = rank.pool_bytes,
             "attached"
@@ -78,6 +79,10 @@ impl Attachment {
             services.shelves.open(shelf, pool.clone(), rank.work.clone());
         }
         Ok(Self { services, ranks, rank, pool, outbox, relay })
+    }
+
+    pub fn identity(&self) -> IdentityId {
+        self.rank.identity.id()
     }
 
     /// Acts on a worker's message.

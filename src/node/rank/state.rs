@@ -9,7 +9,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     handoff::{
-        Claims, Conflict, Consumer, Digest, LeaseId, Policy, Role, Ticket, TicketId, limits,
+        Claims, Conflict, Consumer, Digest, Identity, IdentityError, IdentityId, LeaseId, Policy,
+        Role, Ticket, TicketId, limits,
     },
     layout::{BlockId, Layout, LayoutError, MadeWith, Tokens},
     memory::{DeviceStaging, Generations, Loan, Memory, Pool},
@@ -65,6 +66,12 @@ pub enum AttachError {
 
 impl From<FieldError> for AttachError {
     fn from(error: FieldError) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<IdentityError> for AttachError {
+    fn from(error: IdentityError) -> Self {
         Self::Invalid(error.to_string())
     }
 }
@@ -127,7 +134,7 @@ pub(super) struct Rank {
     pub who: Consumer,
     pub role: Role,
     pub policy: Policy,
-    pub model: Arc<str>,
+    pub identity: Arc<Identity>,
     pub layout: Arc<Layout>,
     /// As peers are told of it.
     pub source: Arc<Source>,
@@ -150,30 +157,37 @@ impl Rank {
         request: pb::Attach,
         Brought { memory, generations, made_with }: Brought,
     ) -> Result<(Self, Pool), AttachError> {
-        let pb::Attach { engine_id, role, model, on_load_failure, rank, num_ranks, layout, .. } =
-            request;
+        let pb::Attach {
+            engine_id,
+            role,
+            model,
+            settings,
+            on_load_failure,
+            rank,
+            num_ranks,
+            layout,
+            ..
+        } = request;
         let role = role.parse().map_err(AttachError::Invalid)?;
         let policy = match on_load_failure.as_str() {
             "" => Policy::Fail,
             name => name.parse().map_err(AttachError::Invalid)?,
         };
         let who: Consumer = pb::Consumer { engine_id, rank, num_ranks }.try_into()?;
-        if !(1..=limits::NAME_BYTES).contains(&model.len()) {
-            let most = limits::NAME_BYTES;
-            let why = format!("model must name the weights, in 1 to {most} bytes");
-            return Err(AttachError::Invalid(why));
-        }
+        let identity = Arc::new(Identity::new(model, settings)?);
         let layout = layout.unwrap_or_default();
         let encoded_layout = layout.encode_to_vec().into();
         let layout = Arc::new(wire::layout(layout)?.and_made_with(made_with)?);
         let regions = memory.region_bytes();
         layout.check_fits(&regions)?;
-        let shape = generations.as_ref().map(|table| shape(&model, &layout, table)).transpose()?;
+        let shape =
+            generations.as_ref().map(|table| shape(identity.id(), &layout, table)).transpose()?;
         let staging = services.transports.open(memory.device())?;
         let source = Arc::new(Source {
             rank: who.rank,
             attachment: rand::random_range(1..=u64::MAX),
-            model,
+            identity: identity.id(),
+            whole_identity: Some(identity.clone()),
             layout: layout.clone(),
             encoded_layout,
             device: staging.device.clone(),
@@ -185,7 +199,7 @@ impl Rank {
         let rank = Self {
             role,
             policy,
-            model: source.model.as_str().into(),
+            identity,
             layout: layout.clone(),
             source,
             shelf,
@@ -229,7 +243,7 @@ impl Rank {
             cached,
             consumer: self.who.clone(),
             policy: self.policy,
-            model: self.model.clone(),
+            identity: self.identity.clone(),
             layout: self.layout.clone(),
             device: self.staging.device.clone(),
             chain: None,
@@ -239,12 +253,16 @@ impl Rank {
     }
 }
 
-fn shape(model: &str, layout: &Arc<Layout>, table: &Generations) -> Result<Shape, AttachError> {
+fn shape(
+    identity: IdentityId,
+    layout: &Arc<Layout>,
+    table: &Generations,
+) -> Result<Shape, AttachError> {
     if layout.groups().iter().any(|group| group.num_blocks > table.blocks()) {
         let why = "ShareMemory.generations must be the largest num_blocks of the pool's groups";
         return Err(AttachError::Invalid(why.into()));
     }
-    Shape::new(model.into(), layout.clone()).map_err(|why| AttachError::Invalid(why.to_string()))
+    Shape::new(identity, layout.clone()).map_err(|why| AttachError::Invalid(why.to_string()))
 }
 
 pub(super) fn answer(answer: Answer, message: pb::sidecar_message::Message) {

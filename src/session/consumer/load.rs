@@ -14,9 +14,10 @@ use super::{
 };
 use crate::{
     handoff::{
-        self, Address, Consumer, Device, Digest, End, Failure, Policy, Reason, SessionId, Ticket,
+        self, Address, Consumer, Device, Digest, End, Failure, Identity, Policy, Reason, SessionId,
+        Ticket,
     },
-    layout::{self, Assignment, Incompatible, Layout, Need, Plan, Source, Tokens},
+    layout::{self, Assignment, Incompatible, Layout, Need, Plan, Tokens},
     reuse::Chain,
     session::{Devices, Opened, Ready, Roster, RosterId, Route, Secret, Support},
 };
@@ -31,7 +32,7 @@ pub struct LoadRequest {
     pub cached: Tokens,
     pub consumer: Consumer,
     pub policy: Policy,
-    pub model: Arc<str>,
+    pub identity: Arc<Identity>,
     pub layout: Arc<Layout>,
     pub device: Device,
     /// These two are as in [`crate::session::Opening`].
@@ -51,7 +52,6 @@ impl LoadRequest {
     /// Decides what comes from which rank, given the roster of each of the ticket's sidecars.
     pub(super) fn assign(&self, rosters: &[&Roster]) -> Result<Assignment, Incompatible> {
         let need = Need {
-            model: &self.model,
             layout: &self.layout,
             num_tokens: self.ticket.num_tokens,
             cached: self.cached,
@@ -59,7 +59,7 @@ impl LoadRequest {
             salt: self.ticket.key.id.salt(),
         };
         let described = rosters.iter().flat_map(|roster| &roster.0);
-        let sources = described.map(|one| Source { model: &one.model, layout: &one.layout });
+        let sources = described.map(|one| &*one.layout);
         layout::assign(&need, &sources.collect::<Vec<_>>())
     }
 }
@@ -201,7 +201,8 @@ impl Load {
     /// Plans its early fetches. If the roster does not suit, the producer's answer will show why.
     pub fn guess(&mut self, roster: Roster) -> Option<Wants> {
         let is_whole = roster.0.len() == self.request.ticket.sidecars.first()?.1 as usize;
-        let id = roster.id().filter(|_| is_whole && !self.is_planned)?;
+        let is_alike = roster.other_than(self.request.identity.id()).is_none();
+        let id = roster.id().filter(|_| is_whole && is_alike && !self.is_planned)?;
         let wants = self.plan(&[(self.request.secret, roster)], Some(id)).ok()?;
         self.guess = Some(id);
         Some(wants)
@@ -215,6 +216,10 @@ impl Load {
     pub fn opened(&mut self, index: usize, mut opened: Box<Opened>) -> Result<Accepted, Failure> {
         if self.parts[index].opened.is_some() {
             return Err(Reason::TransportError.because("the producer accepted a session twice"));
+        }
+        let identity = &self.request.identity;
+        if opened.roster.other_than(identity.id()).is_some() {
+            return Err(identity.mismatch(opened.other_identity.as_deref()));
         }
         let is_guessed = self.guess.is_some()
             && self.guess == opened.roster.id()

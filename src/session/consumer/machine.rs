@@ -118,6 +118,7 @@ impl Consumer {
                     ranks: *ranks,
                     consumer: request.consumer.clone(),
                 },
+                identity: request.identity.id(),
                 sidecar: self.cx.config.sidecar,
                 heartbeat: self.cx.config.stall / 4,
                 request_id: request.request_id.clone(),

@@ -435,7 +435,8 @@ impl Producer {
         let roster = Roster(leases.iter().map(|(_, source)| source.clone()).collect());
         let is_whole = ready >= session.opening.open.num_tokens;
         let is_as_proposed = session.opening.secret == Some(session.secret);
-        session.early = roster.id().filter(|_| is_whole && is_as_proposed);
+        let other = roster.other_than(session.opening.identity);
+        session.early = roster.id().filter(|_| is_whole && is_as_proposed && other.is_none());
         session.accept(leases.into_iter());
         if let Some(address) = session.opening.shares_at.clone().filter(|_| !session.is_fetch) {
             self.cx.actions.push_back(Action::Met(session.opening.open.clone(), address));
@@ -443,6 +444,7 @@ impl Producer {
         let opened = Opened {
             secret: session.secret,
             sidecar: self.cx.config.sidecar,
+            other_identity: other.and_then(|source| source.whole_identity.clone()),
             roster,
             ready: part(&self.leases, session, ready),
         };

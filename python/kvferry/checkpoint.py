@@ -84,7 +84,7 @@ def sample_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
     flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    runs = [flat[at : at + size] for at, size in _runs(name, flat.numel())]
+    runs = [flat[at : at + size] for at, size in runs_of(name, flat.numel())]
     return (torch.cat(runs) if len(runs) > 1 else runs[0]).cpu()
 
 
@@ -102,7 +102,9 @@ def _read_file(fd: int, prefix: str) -> Digests:
     tensors = []
     for name, entry in header.items():
         start, end = entry["data_offsets"]
-        tensors.append((prefix + name, entry, 8 + size + start, _runs(prefix + name, end - start)))
+        tensors.append(
+            (prefix + name, entry, 8 + size + start, runs_of(prefix + name, end - start))
+        )
     # Asked for all at once, the runs come from a disk in parallel, and with no reading ahead.
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
     for _, _, start, runs in tensors:
@@ -125,7 +127,7 @@ def read_whole(path: str) -> bytes:
     return digest.digest()
 
 
-def _runs(name: str, size: int) -> Sequence[tuple[int, int]]:
+def runs_of(name: str, size: int) -> Sequence[tuple[int, int]]:
     """The offset and the length of each run of the sample. None splits an element."""
     return _spread(size, bool(_ONE_OF_MANY.search(name)))
 

@@ -7,11 +7,15 @@ stage has only some of the layers, and ranks may have been given different tenso
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
+import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from kvferry import checkpoint
 
 if TYPE_CHECKING:
     from kvferry.weights import Reading
@@ -48,11 +52,17 @@ IGNORED = frozenset(
         "device",
     }
 )
-# These choose a kernel, or the length of a table whose rows stay the same.
+# These are a choice of kernel, a rank's share, or the length of a table whose rows stay the same.
 _ROTARY_IGNORED = frozenset(
-    {"training", "use_flashinfer", "use_aiter", "cache_max_position_num", "max_seq_len_cached"}
+    {
+        "training",
+        "use_flashinfer",
+        "use_aiter",
+        "num_key_value_heads",
+        "cache_max_position_num",
+        "max_seq_len_cached",
+    }
 )
-_ROTARY_NAMES = ("Rotary", "RoPE", "Rope")
 # An engine that is given no media builds no encoder.
 _ENCODERS = ("visual", "vision", "audio")
 
@@ -155,14 +165,24 @@ def rotary_fields(model: Any) -> Iterator[tuple[str, str]]:
     """
     for path, module in model.named_modules():
         kind = type(module).__name__
-        if not any(one in kind for one in _ROTARY_NAMES) or any(one in path for one in _ENCODERS):
+        if "RotaryEmbedding" not in kind or any(one in path for one in _ENCODERS):
             continue
+        yield "rotary_embedding", kind
         ignored = _ROTARY_IGNORED
         if getattr(module, "scaling_factor", None) is None:
             ignored |= {"max_position_embeddings"}
         for name, value in vars(module).items():
             if not name.startswith("_") and name not in ignored and _is_numbers(value):
-                yield from fields_of(value, f"{kind}.{name}")
+                yield from fields_of(value, f"rotary_embedding.{name}")
+
+
+def code_fields(model: Any) -> Iterator[tuple[str, str]]:
+    """The class that the engine has chosen, and any code that came with the checkpoint."""
+    yield "implementation", type(model).__name__
+    for kind in {type(module) for module in model.modules()}:
+        if kind.__module__.startswith("transformers_modules."):
+            file = inspect.getfile(kind)
+            yield f"code.{os.path.basename(file)}", checkpoint.read_whole(file).hex()[:32]
 
 
 def _is_numbers(value: object) -> bool:

@@ -1,9 +1,11 @@
 """Reuse between vLLM's real schedulers, through real sidecars. test_schedulers.py runs these."""
 
+import pkgutil
 import random
 from types import SimpleNamespace
 
 import pytest
+from rig import tiny
 from rig.engine import TO_PREFILL
 from rig.fleet import LONG_TTL, PATIENT
 from rig.pair import both, new_prompt
@@ -13,7 +15,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
-from vllm.v1.worker.worker_base import WorkerBase
+from vllm.v1.worker.gpu_worker import Worker
 
 import kvferry
 from harness import free_port, wait_for
@@ -79,9 +81,11 @@ def test_prefill_computes_only_what_is_new_in_each_turn(pair, overlap, multi):
     assert prefill.stats["fetches/fetched/none"] == 3 and not prefill.stats["tokens/cut_short"]
 
 
-def test_only_the_same_history_salt_adapter_and_model_are_reused(pair):
+def test_only_the_same_history_salt_adapter_and_model_are_reused(pair, tmp_path):
     source, asker = reusing(pair), reusing(pair)
-    adapter = {"lora_request": LoRARequest("a", 1, "/a")}
+    folders = (tiny.save_lora(tmp_path / str(n), "layers.0", n // 2) for n in range(3))
+    folder, copy, another = map(str, folders)
+    adapter = {"lora_request": LoRARequest("a", 1, folder)}
     plain = hold(pair, source, new_prompt(3 * BLOCK), 2 * BLOCK + 1)
     salted = hold(pair, source, new_prompt(3 * BLOCK), cache_salt="mine")
     adapted = hold(pair, source, new_prompt(3 * BLOCK), **adapter)
@@ -94,8 +98,8 @@ def test_only_the_same_history_salt_adapter_and_model_are_reused(pair):
         (salted, {"cache_salt": "yours"}, 0),
         (salted, {"cache_salt": "mine"}, 3 * BLOCK),
         (adapted, {}, 0),
-        (adapted, {"lora_request": LoRARequest("a", 1, "/b")}, 0),
-        (adapted, {"lora_request": LoRARequest("a", 2, "/a")}, 3 * BLOCK),
+        (adapted, {"lora_request": LoRARequest("a", 1, another)}, 0),
+        (adapted, {"lora_request": LoRARequest("b", 2, copy)}, 3 * BLOCK),
     ):
         assert takes(pair, asker, source.hint, prompt, **fields) == tokens, fields
     assert takes(pair, reusing(pair, extra={"model": "another"}), source.hint, plain) == 0
@@ -248,23 +252,39 @@ def test_a_reset_unshares_everything_even_on_an_idle_engine(pair, connector):
     assert takes(pair, asker, source.hint, hold(pair, source, new_prompt(BLOCK))) == BLOCK
 
 
-def test_sleep_unshares_everything_and_new_weights_end_reuse(pair):
-    class Worker(WorkerBase):
-        def sleep(self):
-            assert not changed.shared
+@pytest.mark.parametrize("method", ["sleep", "discard"])
+def test_everything_is_unshared_before_a_worker_loses_its_pages(pair, monkeypatch, method):
+    monkeypatch.setattr(Worker, method, lambda _: seen.append(set(source.shared)))
+    source, asker, seen = reusing(pair), reusing(pair), []
+    prompt = hold(pair, source, new_prompt(BLOCK))
+    getattr(Worker, method)(None)
+    assert seen == [set()]
+    assert takes(pair, asker, source.hint, prompt) == 0
+    assert takes(pair, asker, source.hint, hold(pair, source, new_prompt(BLOCK))) == BLOCK
 
-        reload_weights = sleep
 
-    changed, other = reusing(pair), reusing(pair)
-    # The other engine is in this process too, and must not hear of it.
-    other.connector._worker.shares.close()
-    for method, tokens in ((Worker.sleep, BLOCK), (Worker.reload_weights, 0)):
-        prompt = hold(pair, changed, new_prompt(BLOCK))
-        method(None)
-        assert takes(pair, other, changed.hint, prompt) == 0
-        for source, asker in ((changed, other), (other, changed)):
-            prompt = hold(pair, source, new_prompt(BLOCK))
-            assert takes(pair, asker, source.hint, prompt) == tokens
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
+        "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model",
+        "vllm.v1.core.block_pool:BlockPool.get_new_blocks",
+        "vllm.v1.engine.core:EngineCore.collective_rpc",
+        "vllm.v1.engine.core:EngineCore.preprocess_add_request",
+        "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model",
+        "vllm.v1.worker.gpu_worker:Worker.discard",
+        "vllm.v1.worker.gpu_worker:Worker.reload_weights",
+        "vllm.v1.worker.gpu_worker:Worker.sleep",
+        "vllm.v1.worker.gpu_worker:Worker.update_weights",
+    ],
+    ids=lambda name: name.partition(":")[2],
+)
+def test_a_vllm_that_has_renamed_a_wrapped_method_is_refused_at_start(pair, monkeypatch, name):
+    owner, _, method = name.rpartition(".")
+    monkeypatch.delattr(pkgutil.resolve_name(owner), method)
+    with pytest.raises(kvferry.Error, match=f"needs .*{method}.* lacks"):
+        reusing(pair)
 
 
 def test_an_engine_whose_rank_has_slept_shares_and_fetches_again(pair):

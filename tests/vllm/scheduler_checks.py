@@ -2,7 +2,7 @@
 
 import pytest
 from rig.pair import both, new_prompt
-from rig.stepped import BLOCK
+from rig.stepped import BLOCK, WINDOW
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
@@ -28,6 +28,17 @@ def test_decode_computes_only_the_last_token(pair, kinds, multi):
     # Part of this one is in decode's prefix cache, and no ring ever is.
     prompt = prompt[:100] + new_prompt(30)
     assert pair.serves(decode, decode.add(prompt, pair.ticket(prefill, prompt))) == 1
+
+
+@pytest.mark.parametrize(("added", "computed"), [(5, 9 + WINDOW), (27, 31 + WINDOW), (28, 1)])
+def test_a_window_that_is_not_cached_is_loaded_whole_or_replayed(pair, added, computed):
+    """Decode has 96 tokens cached. The stand-in checks each position that attention would read."""
+    kinds = ("full", "replayed")
+    prefill, decode = (pair.engine(role, kinds=kinds) for role in ("kv_producer", "kv_consumer"))
+    prompt = new_prompt(100)
+    assert pair.serves(decode, decode.add(prompt, pair.ticket(prefill, prompt))) == 1
+    prompt += new_prompt(added)
+    assert pair.serves(decode, decode.add(prompt, pair.ticket(prefill, prompt), 3)) == computed
 
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])

@@ -12,9 +12,10 @@ import pytest
 from rig import llava, tiny
 from rig.prompts import logprobs, tokens_of
 from rig.reusing import BLOCK, Reusing, check_same, new_prompt, offered, wait_offered, whole
+from rig.rivals import reload
 
 from harness import wait_for
-from kvferry import params
+from kvferry import lora, params
 
 CHAT = "/v1/chat/completions"
 _salts = map(str, itertools.count())
@@ -28,8 +29,10 @@ class Engines(Reusing):
         flags = {"skip_mm_profiling": True, "enable_lora": True, "max_model_len": 1024}
         flags |= {"lora_modules": f"adapted={adapter}"}
         self.prefill = self.engine("prefill", model, "kv_producer", **flags)
-        self.decode = self.engine("decode", model, "kv_consumer", "recompute", **flags)
-        self.adapter = adapter
+        self.decode = self.engine(
+            "decode", llava.save(folder / "copy"), "kv_consumer", "recompute", **flags
+        )
+        self.adapter, self.folder = adapter, folder
         self.wait_ready()
 
     def turn(self, prompt, generated, context=b"", **fields):
@@ -77,7 +80,7 @@ def test_an_edited_history_reuses_only_the_blocks_before_the_edit(fleet):
 
 def test_another_salt_or_adapter_reuses_nothing(fleet):
     adapted = {"model": "adapted"}
-    context = json.dumps({"lora": ["adapted", str(fleet.adapter)]}).encode()
+    context = json.dumps({"lora": lora.name_adapter(str(fleet.adapter))}).encode()
     history = fleet.turn(new_prompt(9), 3 * BLOCK, context, **adapted)
     fleet.check_fetches(history, 0)
     fleet.check_fetches(history, 0, cache_salt="another", **adapted)
@@ -86,20 +89,23 @@ def test_another_salt_or_adapter_reuses_nothing(fleet):
     assert logprobs(with_it) != logprobs(without)
 
 
+def body(*seeds):
+    words = {"type": "text", "text": "Which of these is the ferry that leaves at noon? " * 7}
+    content = [part for seed in seeds for part in (words, llava.image(seed))] + [words]
+    chat = {"model": "model", "messages": [{"role": "user", "content": content}]}
+    return chat | {"max_tokens": 3, "temperature": 0, "logprobs": True, "ignore_eos": True}
+
+
+def send(engine, chat):
+    reply = engine.http.post(CHAT, json=chat | {"return_token_ids": True})
+    return reply.raise_for_status().json()
+
+
+def steps(reply):
+    return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+
+
 def test_an_image_parts_two_chats_from_where_it_is(fleet):
-    def body(*seeds):
-        words = {"type": "text", "text": "Which of these is the ferry that leaves at noon? " * 7}
-        content = [part for seed in seeds for part in (words, llava.image(seed))] + [words]
-        chat = {"model": "model", "messages": [{"role": "user", "content": content}]}
-        return chat | {"max_tokens": 3, "temperature": 0, "logprobs": True, "ignore_eos": True}
-
-    def send(engine, chat):
-        reply = engine.http.post(CHAT, json=chat | {"return_token_ids": True})
-        return reply.raise_for_status().json()
-
-    def steps(reply):
-        return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
-
     fleet.turn(new_prompt(2), 1)
     tokens = send(fleet.decode, body(1, 2))["prompt_token_ids"]
     placeholders = [at for at, token in enumerate(tokens) if token == max(tokens)]
@@ -161,16 +167,21 @@ def test_a_sleep_unshares_everything_and_reuse_works_on_waking(fleet):
     fleet.check_fetches(fleet.turn(new_prompt(2), 2 * BLOCK), 2 * BLOCK)
 
 
-def test_a_reset_and_new_weights_unshare_everything(fleet):
-    """Decode has no reuse after this test."""
+def test_a_reset_unshares_everything(fleet):
     history = fleet.turn(new_prompt(2), 2 * BLOCK)
     assert fleet.decode.http.post("/reset_prefix_cache").json()["success"]
     assert not offered(fleet.prefill, history)
 
-    history = fleet.turn(new_prompt(2), 2 * BLOCK)
-    with fleet.decode.logging("reuse is off until a restart"):
-        fleet.decode.call_workers("reload_weights")
-    fleet.check_fetches(history, 0)
-    with fleet.transferring(fleet.decode, 0), counted(fleet.decode, prompt := new_prompt(99)):
-        fleet.prefill.complete(prompt)
-        fleet.decode.complete(prompt)
+
+def test_an_image_that_older_weights_encoded_is_encoded_again(fleet):
+    before = send(fleet.prefill, body(9))
+    weights = llava.save(fleet.folder / "new", seed=1)
+    for engine in (fleet.prefill, fleet.decode):
+        reload(engine, weights)
+    # Decode has never seen this image.
+    own = send(fleet.decode, body(9) | {"cache_salt": next(_salts)})
+    ticketed = params.for_decode(body(9), send(fleet.prefill, params.for_prefill(body(9))))
+    with fleet.transferring(fleet.decode, len(own["prompt_token_ids"])):
+        assert steps(send(fleet.decode, ticketed)) == pytest.approx(steps(own), abs=1e-3)
+    assert fleet.decode.sidecar.status()["recent"][0]["status"] == "loaded"
+    assert steps(own) != steps(before)

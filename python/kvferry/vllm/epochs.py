@@ -38,6 +38,7 @@ class Epochs:
         self._core: Any = None
         #: Whether the workers must be asked, and whether the requests must be gone through.
         self._in_doubt = self._in_review = False
+        #: The method that workers were last called with, until they are asked what it did.
         self._last_call: object = None
         self._mid_update = False
         self._first_version: str | None = None
@@ -86,7 +87,7 @@ class Epochs:
         if not self._meets(core):
             return call(core, method, *given, **more)
         # Calls of one method, as for each tensor in turn, are taken as one change.
-        if self._in_doubt and not self._mid_update and method != self._last_call:
+        if not self._mid_update and self._last_call not in (None, method):
             self._settle()
         self._last_call, self._in_doubt = method, True
         self._mid_update = method in _BEGINS or (self._mid_update and method not in _ENDS)
@@ -118,7 +119,7 @@ class Epochs:
         answers = executor.collective_rpc(identity.read)
         if None in answers:
             return
-        self._in_doubt = False
+        self._in_doubt, self._last_call = False, None
         loaded: dict[int, str] = {}
         for number, name in (one for _, adapters in answers for one in adapters.items()):
             loaded[number] = name if loaded.get(number, name) == name else ""

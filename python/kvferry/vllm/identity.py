@@ -13,7 +13,16 @@ import torch
 
 from kvferry import checkpoint, lora
 from kvferry.errors import Error
-from kvferry.identity import DRAFTER, TARGET, Identity, Naming, Part, fields_of, rotary_fields
+from kvferry.identity import (
+    DRAFTER,
+    TARGET,
+    Identity,
+    Naming,
+    Part,
+    code_fields,
+    fields_of,
+    rotary_fields,
+)
 from kvferry.rank import Rank
 from kvferry.vllm import loaded
 from kvferry.vllm.commands import Epoch
@@ -158,8 +167,8 @@ class Follower:
             yield from fields_of(drafter.hf_config, "drafter")
         for role, weights in self._weights.items():
             prefix = "" if role == TARGET else "drafter."
-            built = [("implementation", type(weights.model).__name__)]
-            built += [*rotary_fields(weights.model), *_scales(config, weights.model)]
+            root = weights.model
+            built = [*code_fields(root), *rotary_fields(root), *scale_fields(config, root)]
             yield from ((prefix + name, value) for name, value in built)
 
     def _going_to_sleep(self, *_: object, **__: object) -> None:
@@ -225,7 +234,7 @@ def _name_dummy_weights(vllm_config: Any) -> str | None:
     )
 
 
-def _scales(vllm_config: Any, model: torch.nn.Module) -> Iterator[tuple[str, str]]:
+def scale_fields(vllm_config: Any, model: torch.nn.Module) -> Iterator[tuple[str, str]]:
     """What each layer's keys and values are divided by, in a quantized cache."""
     scheme = getattr(vllm_config.quant_config, "kv_cache_scheme", None) or {}
     if scheme.get("strategy") == "attn_head":

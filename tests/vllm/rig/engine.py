@@ -77,7 +77,7 @@ class Engine:
     def _start(self, command: list[str], log: Path, env: Mapping[str, str] | None) -> None:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self._log = log
+        self._log, self._command, self._env = log, command, env
         environment = {**os.environ, **_ENVIRONMENT, **(env or {})}
         # Without cached bytecode, each of an engine's processes compiles all of vLLM again.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -109,6 +109,13 @@ class Engine:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.http.close()
+
+    def restart(self) -> None:
+        self.kill()
+        self.port = free_port()
+        command = [f"--port={self.port}" if "--port=" in word else word for word in self._command]
+        self._start(command, self._log, self._env)
+        self.wait_ready()
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")

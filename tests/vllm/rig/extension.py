@@ -50,3 +50,22 @@ class Extension:
     def warm_up(self) -> None:
         """vLLM for CPU skips this in eager mode, but pipeline stages get their buffers from it."""
         self.model_runner.profile_run()
+
+    def load_as_a_trainer(self, folder: str) -> None:
+        """Gives the model one tensor at a time, from memory."""
+        from safetensors.torch import load_file
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import reload
+
+        model = self.model_runner.get_model()
+        with set_current_vllm_config(self.vllm_config):
+            reload.initialize_layerwise_reload(model)
+            for pair in load_file(Path(folder, "model.safetensors")).items():
+                model.load_weights([pair])
+            reload.finalize_layerwise_reload(model, self.vllm_config.model_config)
+
+    def scale_norms(self, factor: str) -> None:
+        """Writes straight to parameters, so that no tensor is seen."""
+        for name, parameter in self.model_runner.get_model().named_parameters():
+            if "input_layernorm" in name:
+                parameter.data.mul_(float(factor))

@@ -12,7 +12,7 @@ _TOWER = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
 _TOWER |= {"num_attention_heads": 4, "initializer_range": 0.1}
 
 
-def save(folder):
+def save(folder, seed=0):
     import torch
     import transformers as hf
     from safetensors.torch import load_file, save_file
@@ -37,7 +37,7 @@ def save(folder):
         ),
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     hf.LlavaForConditionalGeneration(config).save_pretrained(folder)
     # vLLM expects the vision tower's weights under the names that published checkpoints have.
     file, tower = folder / "model.safetensors", r"^vision_tower\.(?!vision_model)"

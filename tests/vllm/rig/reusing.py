@@ -17,14 +17,16 @@ _seeds = itertools.count()
 
 
 class Reusing(Fleet):
-    def engine(self, name, model, role, policy=None, **flags):
+    def engine(self, name, model, role, policy=None, extra=None, env=None, **flags):
         sidecar = self.cluster.sidecar(start=False, transport="tcp", stall_timeout="2s", **PATIENT)
         proxy = self.cluster.proxy(sidecar)
         sidecar.flags |= {"advertise": proxy.address, "lease_ttl": LONG_TTL}
         sidecar.start()
-        config = kvferry_config(role, sidecar.socket, policy, reuse=True) | {"engine_id": name}
+        config = kvferry_config(role, sidecar.socket, policy, reuse=True, **extra or {})
+        config["engine_id"] = name
         flags |= {"dtype": "float32", "block_size": BLOCK, "kv_cache_memory_bytes": 16 << 20}
-        env = EXTENDED | UNCOMPILED | ({} if "tensor_parallel_size" in flags else NO_WORKER_PROCESS)
+        parallel = flags.keys() & {"tensor_parallel_size", "pipeline_parallel_size"}
+        env = EXTENDED | UNCOMPILED | ({} if parallel else NO_WORKER_PROCESS) | (env or {})
         engine = self.add(name, model, env, kv_transfer_config=config, **flags)
         engine.name, engine.sidecar, engine.proxy = name, sidecar, proxy
         return engine

@@ -26,9 +26,11 @@ from vllm.v1.structured_output import StructuredOutputManager
 from kvferry.vllm.watch import Watch
 from vllm import SamplingParams
 
-BLOCK, RING = 16, 8
+BLOCK, RING, WINDOW = 16, 8, 32
 _NEWEST = hasattr(interface, "KVCacheGroup")
 _LAYERS = {"full": "model.layers.0.self_attn.attn", "ring": "model.layers.1.indexer.ring"}
+# A window that the prefix cache does not keep, as DeepSeek V4.1 has.
+_LAYERS["replayed"] = "model.layers.1.self_attn.attn"
 _names = itertools.count()
 
 
@@ -41,6 +43,15 @@ def _group(kind):
     size = RING if kind == "ring" else BLOCK
     shape = {"block_size": size, "num_kv_heads": 1, "head_size": BLOCK // size}
     shape["dtype"] = torch.float32
+    window = {"sliding_window": WINDOW, "bounded_replay": True}
+    if kind == "replayed" and _NEWEST:
+        layer = managers.SlidingWindowManager.layer_config(
+            interface.AttentionSpec(**shape), **window
+        )
+        return interface.KVCacheGroup.from_layers({_LAYERS[kind]: layer})
+    if kind == "replayed":
+        spec = interface.SlidingWindowMLASpec(**shape, **window)
+        return interface.KVCacheGroupSpec([_LAYERS[kind]], spec)
     if _NEWEST:
         manager = (
             managers.CircularBufferManager if kind == "ring" else managers.FullAttentionManager
@@ -195,6 +206,9 @@ class Stepped:
                 slot(at).fill_(tokens[at])
             if new:
                 # A ring holds the group of tokens that is still open.
-                kept = range((new.stop - 1) // RING * RING if ring else 0, new.stop)
+                first = (new.stop - 1) // RING * RING if ring else 0
+                if kind == "replayed":
+                    first = max(request.replay_start, new.start + 1 - WINDOW)
+                kept = range(first, new.stop)
                 assert [int(slot(at)[0]) for at in kept] == [tokens[at] for at in kept], kind
         return [] if request.is_prefill_chunk else [tokens[end]]

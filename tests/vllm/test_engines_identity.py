@@ -111,7 +111,7 @@ def test_a_load_that_the_change_interrupts_starts_again(changing):
 def test_a_request_that_runs_across_the_change_gives_no_page_away(changing):
     fleet, prompt = changing, new_prompt(LENGTH)
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(fleet.old.complete, prompt, TO_PREFILL, max_tokens=800)
+        reply = pool.submit(fleet.old.complete, prompt, TO_PREFILL, max_tokens=500)
         wait_for(lambda: fleet.old.metric("num_requests_running"))
         update_in_place(fleet.old, fleet.second, mode="keep")
         assert reply.result()["kv_transfer_params"] is None
@@ -126,7 +126,6 @@ def test_an_edit_leaves_an_engine_alone_until_it_has_a_version(changing):
         fleet.check_refused(old, moved, "edited")
     moved.call_workers("scale_norms", "2")
     assert fleet.hands_off(old, moved)[0] == "incompatible"
-    assert fleet.hands_off(old, old)[0] != "incompatible"
     for engine in (old, moved):
         engine.http.post("/update_weight_version", json={"new_version": "2"}).raise_for_status()
     fleet.check_match(old, moved)

@@ -7,6 +7,7 @@ of both, and exchanges none from then on.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ _SCHEDULER = ("vllm.v1.core.sched.scheduler", "Scheduler")
 # From one of the first to one of the second, the weights are not fit to be read.
 _BEGINS = ("start_weight_update", "start_draft_weight_update", "checkpoint_prepare")
 _ENDS = ("finish_weight_update", "checkpoint_restore", "reload_weights")
+# Calls of one method that follow each other so closely, as for each tensor, are one change.
+_STREAK_SECONDS = 1.0
 # Adapters that are remembered, by name and path.
 _MAX_ADAPTERS = 1 << 16
 
@@ -38,9 +41,10 @@ class Epochs:
         self._core: Any = None
         #: Whether the workers must be asked, and whether the requests must be gone through.
         self._in_doubt = self._in_review = False
-        #: The method that workers were last called with, until they are asked what it did.
-        self._last_call: object = None
-        self._mid_update = False
+        #: The method that workers were last called with, and when that ended.
+        self._last_call: tuple[object, float] = None, 0.0
+        #: Whether calls have been made that are not settled, and whether an update has begun.
+        self._is_mid_streak = self._is_mid_update = False
         self._first_version: str | None = None
         self._number = 0
         #: Empty for the identity that the engine started with.
@@ -86,15 +90,17 @@ class Epochs:
         """Any method may write to the weights, as a trainer's extension or `apply_model` does."""
         if not self._meets(core):
             return call(core, method, *given, **more)
-        # Calls of one method, as for each tensor in turn, are taken as one change.
-        if not self._mid_update and self._last_call not in (None, method):
+        last, last_ended = self._last_call
+        goes_on = method == last and time.monotonic() - last_ended < _STREAK_SECONDS
+        if self._is_mid_streak and not (goes_on or self._is_mid_update):
             self._settle()
-        self._last_call, self._in_doubt = method, True
-        self._mid_update = method in _BEGINS or (self._mid_update and method not in _ENDS)
+        self._is_mid_update = method in _BEGINS or (self._is_mid_update and method not in _ENDS)
+        self._in_doubt = self._is_mid_streak = True
         core.model_executor.collective_rpc(identity.expect_change)
         result = call(core, method, *given, **more)
-        if method in _ENDS:
+        if method in _ENDS or not (goes_on or self._is_mid_update):
             self._settle()
+        self._last_call = method, time.monotonic()
         return result
 
     def _sets_version(self, call: Any, core: Any, *given: Any, **more: Any) -> None:
@@ -108,7 +114,7 @@ class Epochs:
     def _schedules(self, scheduler: Any, *_: object, **__: object) -> None:
         if (self._in_doubt or self._in_review) and scheduler.kv_cache_manager is self._manager:
             # A paused engine goes on stepping for its leases, and computes nothing new.
-            waits = self._core is None or (self._mid_update and self._core.is_scheduler_paused())
+            waits = self._core is None or (self._is_mid_update and self._core.is_scheduler_paused())
             if self._in_doubt and not waits:
                 self._settle()
             if self._in_review:
@@ -119,7 +125,7 @@ class Epochs:
         answers = executor.collective_rpc(identity.read)
         if None in answers:
             return
-        self._in_doubt, self._last_call = False, None
+        self._in_doubt = self._is_mid_streak = False
         loaded: dict[int, str] = {}
         for number, name in (one for _, adapters in answers for one in adapters.items()):
             loaded[number] = name if loaded.get(number, name) == name else ""

@@ -22,9 +22,11 @@ class Rivals(Reusing):
         ticket = prefill.prefill(prompt, **fields)
         assert ticket
         answer = decode.complete(prompt, ticket, **fields)
-        outcome = decode.sidecar.status()["recent"][0]
+        outcomes = decode.sidecar.status()["recent"]
+        ends = [o["reason"] or o["status"] for o in outcomes if answer["id"] in o["request_id"]]
         check_own(decode, prompt, answer, **fields)
-        return outcome["reason"] or outcome["status"], decode.log()[start:]
+        # The first rank to fail gives the ticket up, and another may then find it gone.
+        return min(ends, key="lease_gone".__eq__), decode.log()[start:]
 
     def fetches(self, source, asker, prompt=None, **fields):
         """Whether the asker takes a prompt that the source shares. Its answer must be right."""

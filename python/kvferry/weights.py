@@ -165,7 +165,8 @@ class Weights:
             if is_first and name in load.filed:
                 pass
             elif type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
-                load.is_plain = False
+                # A loader may put several of its files' tensors together, as for TorchAO.
+                load.is_plain &= is_first and bool(load.filed)
             else:
                 sample = checkpoint.sample_tensor(name, tensor)
                 load.passed[name] = checkpoint.digest_tensor(name, tensor, sample)

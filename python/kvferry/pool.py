@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import math
 import mmap
 import os
 import weakref
@@ -17,6 +18,7 @@ import numpy.typing as npt
 from kvferry.errors import Error
 from kvferry.ids import Blocks, Integers, copy_blocks, has_repeats
 from kvferry.layout import Group, PoolLayout
+from kvferry.ticket import MAX_TOKENS
 from kvferry.v1 import worker_pb2
 
 # Python builds made against an old glibc, such as conda's, lack memfd_create and these names.
@@ -84,6 +86,17 @@ class Pool:
                 weakref.finalize(self, os.close, region.fd)
                 regions.append(region)
         self.regions = list(regions)
+        self._cell_tokens = math.lcm(*map(_cell_tokens, layout.groups))
+        self._keeps_prefixes = all(group.kind == "full" for group in layout.groups)
+
+    def untouched(self, cached_tokens: int) -> int:
+        """How many cached tokens stay right whatever a load writes, by the sidecar's own rule.
+
+        A cell that also has later tokens is written whole, and so is an opaque page or a state.
+        """
+        if not (rest := cached_tokens % self._cell_tokens):
+            return cached_tokens
+        return cached_tokens - rest if self._keeps_prefixes else 0
 
     def view(self, index: int, cache: int, part: int) -> npt.NDArray[np.uint8]:
         for group in self.layout.groups:
@@ -122,6 +135,12 @@ class Pool:
             _copy(group, ids, tokens if final or group.kind == "full" else 0, written_from)
             for group, ids in zip(groups, lists, strict=True)
         ]
+
+
+def _cell_tokens(group: Group) -> int:
+    if group.kind == "state":
+        return MAX_TOKENS
+    return group.block_tokens if group.packing else group.tokens_per_cell
 
 
 def _copy(group: Group, ids: Integers, tokens: int, written_from: int | None) -> Blocks:

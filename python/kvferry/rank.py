@@ -104,7 +104,8 @@ class _Lease:
 class _Load:
     future: Future[Outcome]
     claim: Claim
-    cached_tokens: int
+    #: What is sure to be valid if the sidecar gives no outcome.
+    valid_tokens: int
     cancelled: bool = False
     bypassed: bool = False
     fetch: bool = False
@@ -286,6 +287,8 @@ class Rank:
                 self._reuse.evict_lent(blocks, cached_tokens)
             sent = or_fetch and self._send_spare(or_fetch)
             if sent or self._send(message.with_digest("load.digest", digest)):
+                if covered:
+                    load.valid_tokens = self._pool.untouched(cached_tokens)
                 self._loads[request_id] = load
                 return load.future
             outcome = self._give_up(load, "overloaded" if self._link else "sidecar_lost")
@@ -355,6 +358,7 @@ class Rank:
             if prefix is None:
                 outcome = Outcome("fetched", cached)
             elif self._send_spare(prefix.message):
+                fetch.valid_tokens = self._pool.untouched(cached)
                 self._loads[request_id] = fetch
                 return fetch.future
             else:
@@ -550,12 +554,12 @@ class Rank:
         if load.claim.digest:
             self._release(load.claim)
         if load.bypassed:
-            return Outcome("bypassed", load.cached_tokens)
+            return Outcome("bypassed", load.valid_tokens)
         if load.cancelled:
-            return Outcome("cancelled", load.cached_tokens)
+            return Outcome("cancelled", load.valid_tokens)
         status = "recompute" if self._request.on_load_failure == "recompute" else "failed"
         status = "fetched" if load.fetch else status
-        return Outcome(status, load.cached_tokens, reason, self._why_unsent())
+        return Outcome(status, load.valid_tokens, reason, self._why_unsent())
 
     def _connect(self) -> Link:
         reused = self._reuse.blocks if self._reuse else 0

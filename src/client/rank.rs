@@ -20,9 +20,10 @@ use tonic::Streaming;
 use super::{Pool, calls::connect, link::Link};
 use crate::{
     handoff::{Reason, Status, limits},
-    layout::BlockId,
+    layout::{BlockId, Layout, Tokens},
     memory::Generations,
     wire::{
+        self,
         http2::Channel,
         pb::{
             self, sidecar_message::Message as FromSidecar, worker_client::WorkerClient,
@@ -55,6 +56,7 @@ struct Ledger {
 pub struct Rank {
     address: String,
     on_failure: Status,
+    layout: Layout,
     /// Set if it has reuse.
     generations: Option<Generations>,
     outbox: mpsc::Sender<pb::WorkerMessage>,
@@ -91,6 +93,7 @@ impl Rank {
         shared_blocks: u32,
     ) -> anyhow::Result<Self> {
         let recomputes = request.on_load_failure == "recompute";
+        let described = request.layout.clone().unwrap_or_default();
         let (outbox, sent) = mpsc::channel(OUTBOX);
         let attach = async {
             let channel = connect(socket).await?;
@@ -114,11 +117,12 @@ impl Rank {
             timeout(ATTACH_TIMEOUT, attach).await.with_context(|| {
                 format!("the sidecar at {} was silent for {ATTACH_TIMEOUT:?}", socket.display())
             })??;
+        let layout = wire::layout(described)?;
         let ledger = Arc::<Mutex<Ledger>>::default();
         let generations = link.generations.take();
         let listener = tokio::spawn(listen(inbound, link, ledger.clone()));
         let on_failure = if recomputes { Status::Recompute } else { Status::Failed };
-        Ok(Self { address, on_failure, generations, outbox, ledger, listener })
+        Ok(Self { address, on_failure, layout, generations, outbox, ledger, listener })
     }
 
     /// What tickets should name for this rank.
@@ -139,7 +143,7 @@ impl Rank {
 
     /// Fails only for a request id that is still active.
     pub async fn load(&self, load: pb::Load) -> anyhow::Result<Answer<pb::Outcome>> {
-        let lost = lost(self.on_failure, load.cached_tokens);
+        let lost = lost(self.on_failure, self.untouched(load.cached_tokens));
         self.lend(load.request_id.clone(), ToSidecar::Load(load), loads, lost).await
     }
 
@@ -154,7 +158,7 @@ impl Rank {
             return self.load(load).await;
         }
         let request_id = load.request_id.clone();
-        let lost = lost(self.on_failure, load.cached_tokens);
+        let lost = lost(self.on_failure, self.untouched(load.cached_tokens));
         let both = pb::LoadOrFetch { load: Some(load), prompt: Some(prompt) };
         self.lend(request_id, ToSidecar::LoadOrFetch(both), loads, lost).await
     }
@@ -202,11 +206,12 @@ impl Rank {
     /// Takes the longest prefix on offer. Fails only for a request id that is still active.
     pub async fn fetch(&self, fetch: pb::FetchPrefix) -> anyhow::Result<Answer<pb::Outcome>> {
         let request_id = fetch.request_id.clone();
-        let lost = lost(Status::Fetched, fetch.cached_tokens);
+        let lost = lost(Status::Fetched, self.untouched(fetch.cached_tokens));
         if self.generations.is_none() {
-            let why = "this rank was attached without reuse, or its sidecar is too old for it";
+            let why = "this rank was attached without reuse";
             let failure = Some(Reason::Incompatible.because(why).into());
-            let outcome = pb::Outcome { failure, ..lost(request_id, String::new()) };
+            let valid_tokens = fetch.cached_tokens;
+            let outcome = pb::Outcome { failure, valid_tokens, ..lost(request_id, String::new()) };
             return Ok(Box::pin(std::future::ready(outcome)));
         }
         self.lend(request_id, ToSidecar::Fetch(fetch), loads, lost).await
@@ -233,6 +238,11 @@ impl Rank {
     pub async fn close(self) {
         drop(self.outbox);
         self.listener.await.ok();
+    }
+
+    /// The cached tokens that are valid although a lost sidecar may have been writing.
+    fn untouched(&self, cached_tokens: u32) -> u32 {
+        self.layout.untouched(Tokens(cached_tokens)).0
     }
 
     async fn tell(&self, message: ToSidecar) {

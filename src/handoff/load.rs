@@ -1,11 +1,12 @@
 //! One load's progress, and its outcome.
 //!
-//! A token counts as valid only once every stream has landed all its bytes up to that token.
+//! A token counts as valid only once every stream has landed all its bytes up to that token. A
+//! cached token counts for as long as no stream can write it.
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use super::{Failure, Policy};
-use crate::layout::{Plan, Tokens};
+use crate::layout::{Layout, Plan, Tokens};
 
 /// Why a load stopped.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,20 +59,25 @@ struct Stream {
 pub struct Load {
     policy: Policy,
     num_tokens: Tokens,
+    /// The cached tokens that no stream can have written.
     cached: Tokens,
+    /// What is left of those once there are streams.
+    untouched: Tokens,
     keeps_prefixes: bool,
     streams: Vec<Stream>,
 }
 
 impl Load {
-    pub fn new(policy: Policy, num_tokens: Tokens, cached: Tokens, keeps_prefixes: bool) -> Self {
+    pub fn new(policy: Policy, num_tokens: Tokens, cached: Tokens, layout: &Layout) -> Self {
         let cached = cached.min(num_tokens);
-        Self { policy, num_tokens, cached, keeps_prefixes, streams: Vec::new() }
+        let (untouched, keeps_prefixes) = (layout.untouched(cached), layout.keeps_prefixes());
+        Self { policy, num_tokens, cached, untouched, keeps_prefixes, streams: Vec::new() }
     }
 
     /// Sets all the streams that the load consists of.
     pub fn plan(&mut self, plans: impl IntoIterator<Item = Arc<Plan>>) {
         let stream = |plan| Stream { plan, prefix: 0, ahead: BTreeMap::new() };
+        self.cached = self.untouched;
         self.streams = plans.into_iter().map(stream).collect();
     }
 

@@ -90,7 +90,8 @@ pub fn assign(need: &Need, sources: &[&Layout]) -> Result<Assignment, Incompatib
         .collect();
     let mut padding = Vec::new();
     for (g, group) in groups.iter().enumerate() {
-        let first = group.first_kept(need.num_tokens).max(group.block_start(need.cached.0));
+        // Cached tokens are left alone, unless they share a cell with one that is not cached.
+        let first = group.first_kept(need.num_tokens).max(group.cell_start(need.cached.0));
         let mut first_filled = first;
         for (l, layer) in group.layers.iter().enumerate() {
             let holders = holders(sources, group, layer)?;
@@ -112,7 +113,9 @@ pub fn assign(need: &Need, sources: &[&Layout]) -> Result<Assignment, Incompatib
             }
         }
         let end = need.num_tokens.0;
-        for tokens in [first..first_filled, end..end.next_multiple_of(group.span())] {
+        for tokens in
+            [first.max(need.cached.0)..first_filled, end..end.next_multiple_of(group.span())]
+        {
             let cells = group.cells(tokens.start)..group.cells(tokens.end);
             padding.extend((!cells.is_empty()).then_some((g, cells)));
         }

@@ -149,7 +149,12 @@ impl Group {
         }
     }
 
-    pub(super) fn block_start(&self, token: u32) -> u32 {
+    /// The first token of the cell that holds a token.
+    pub(super) fn cell_start(&self, token: u32) -> u32 {
+        token - token % self.tokens_per_cell
+    }
+
+    fn block_start(&self, token: u32) -> u32 {
         token - token % self.span()
     }
 
@@ -325,7 +330,26 @@ impl Layout {
         self.groups.iter().all(|group| group.kind == Kind::Full)
     }
 
+    /// How many of a load's cached tokens stay right, whatever it writes.
+    ///
+    /// A cell is written whole, so one that also has later tokens puts its cached ones at risk. An
+    /// opaque page is such a cell, and so is a state. The answer ends where a cell of every group
+    /// does, so that a further load from there risks no more.
+    pub fn untouched(&self, cached: Tokens) -> Tokens {
+        let multiple = |unit: u32, group: &Group| {
+            (group.tokens_per_cell / gcd(group.tokens_per_cell, unit)).checked_mul(unit)
+        };
+        let unit = self.groups.iter().try_fold(1, multiple);
+        let whole_cells = unit.map_or(0, |unit| cached.0 - cached.0 % unit);
+        // An engine has a window only for where its cache ends, and not for any earlier token.
+        Tokens(if whole_cells == cached.0 || self.keeps_prefixes() { whole_cells } else { 0 })
+    }
+
     pub(super) fn place(&self, id: LayerId) -> Option<(usize, usize)> {
         self.places.get(&id).copied()
     }
+}
+
+pub(crate) fn gcd(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -193,7 +193,8 @@ impl Metrics {
     pub fn load_ended(&self, report: &Report, transport: &str, fabric: &str) {
         let Outcome { status, valid_tokens: Tokens(valid), failure } = &report.outcome;
         self.loads.get_or_create(&ending(*status, failure.as_ref().map(|f| f.reason))).inc();
-        let cached = if report.num_tokens == Tokens(0) { *valid } else { report.cached.0 };
+        let cached =
+            if report.num_tokens == Tokens(0) { *valid } else { report.cached.0.min(*valid) };
         let count = |fate, tokens: u32| {
             if tokens > 0 {
                 self.tokens.get_or_create(&[("fate", fate)]).inc_by(tokens.into());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::chain::{Chain, LINK_TOKENS, MAX_TOKENS, Prompt};
 use crate::{
     handoff::IdentityId,
-    layout::{Kind, Layout, Tokens},
+    layout::{Kind, Layout, Tokens, gcd},
 };
 
 /// A pool whose blocks do not each stand for their own tokens.
@@ -64,8 +64,4 @@ impl Shape {
     pub fn chain(&self, prompt: &Prompt) -> Chain {
         Chain::of(self.identity, prompt, self.grain)
     }
-}
-
-fn gcd(a: u32, b: u32) -> u32 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

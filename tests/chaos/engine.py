@@ -94,24 +94,35 @@ class Shard:
     def pages(self, job, layer, part):
         return BASE[layer, part, self.heads] ^ np.uint64(job.key)
 
+    def cache(self, job, blocks):
+        """Writes a consumer's cached tokens, as bytes that no producer has."""
+        for index, layer in enumerate(self.layers):
+            layer[blocks] = self.as_cached(job, index, layer[blocks])
+
+    def as_cached(self, job, layer, pages):
+        """The first of a prompt's pages, with `cache`'s bytes in place of its cached tokens."""
+        cached = np.arange(len(pages) * BLOCK).reshape(-1, 1, BLOCK, 1) < job.cached
+        return np.where(cached, ~self.pages(job, layer, slice(len(pages))), pages)
+
     def check(self, job, blocks, outcome):
         what = f"{job} ended as {outcome}"
-        valid, first = outcome.valid_tokens, job.cached // BLOCK
+        valid = outcome.valid_tokens
         assert job.cached <= valid <= job.tokens, f"impossible valid_tokens: {what}"
         assert (outcome.status == "loaded") == (valid == job.tokens), f"a wrong status: {what}"
         assert (outcome.status == "recompute") == bool(outcome.reason), f"no named cause: {what}"
-        self.check_blank(blocks[:first], f"a cached block was written: {what}")
-        if job.must_fail:
-            assert valid == job.cached, f"a foreign or spent ticket loaded: {what}"
-            self.check_blank(blocks, f"a foreign or spent ticket wrote: {what}")
-        if valid == job.cached:
-            return
-        assert outcome.transport and outcome.fabric, f"no route is named: {what}"
-        part = slice(first, _blocks(valid))
+        assert valid == job.cached or not job.must_fail, f"a foreign or spent ticket loaded: {what}"
+        assert valid == job.cached or (outcome.transport and outcome.fabric), f"no route: {what}"
+        part = slice(_blocks(valid))
         for index, layer in enumerate(self.layers):
-            expected = self.pages(job, index, part)
-            expected[-1, :, (valid - 1) % BLOCK + 1 :] = 0
-            assert np.array_equal(layer[blocks[part]], expected), f"wrong bytes: {what}"
+            got, expected = layer[blocks], self.as_cached(job, index, self.pages(job, index, part))
+            if job.must_fail:
+                blank = self.as_cached(job, index, np.full_like(got, self.blank))
+                assert np.array_equal(got, blank), f"a foreign or spent ticket wrote: {what}"
+            if valid % BLOCK:
+                # Only a whole load zeroes the rest of its last block.
+                rest = np.s_[:, valid % BLOCK :]
+                expected[-1][rest] = 0 if valid == job.tokens else got[part][-1][rest]
+            assert np.array_equal(got[part], expected), f"wrong bytes: {what}"
 
 
 class Engine:
@@ -173,6 +184,7 @@ class Engine:
     def load(self, job):
         for shard in self.shards:
             blocks = shard.take(job)
+            shard.cache(job, blocks[: _blocks(job.cached)])
             future = shard.rank.load(job.id, job.ticket, blocks, job.token_ids, b"", job.cached)
             future.add_done_callback(partial(self.loaded, shard, job))
 

@@ -165,7 +165,7 @@ class Traffic:
         job, lane = request.job, request.lane
         request.outcomes.append((outcome, when))
         self.counts[f"load {outcome.reason or outcome.status}"] += 1
-        self.counts["tokens checked"] += outcome.valid_tokens - job.cached
+        self.counts["tokens checked"] += outcome.valid_tokens
         self.counts["intact prefixes"] += job.cached < outcome.valid_tokens < job.tokens
         local = lane.producer.node is lane.consumer.node
         route = ("local", "memory") if local else self.route

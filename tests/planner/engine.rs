@@ -349,6 +349,17 @@ impl Rank {
         total
     }
 
+    /// Whether no byte of any of the first `tokens` tokens has been written.
+    pub fn is_untouched(&self, tokens: u32) -> bool {
+        let mut untouched = true;
+        self.visit(|_, cell| {
+            let is_blank =
+                |(region, offset, _): (usize, usize, u8)| self.regions[region][offset] == UNWRITTEN;
+            untouched &= cell.tokens.start >= tokens || cell.bytes().all(is_blank);
+        });
+        untouched
+    }
+
     pub fn holds_prefix(&self, tokens: Range<u32>) -> bool {
         let mut holds = true;
         self.visit(|group, cell| {
@@ -373,10 +384,16 @@ fn fate(
     if group.kind() == Kind::State {
         return Some(Paint::Value);
     }
+    // An opaque page is written whole, as a cell is.
+    let size = if group.packing.is_empty() { group.tokens_per_cell } else { group.block_tokens };
+    let unit = cell.tokens.start / size * size..(cell.tokens.start / size + 1) * size;
     let block = cell.tokens.start / span(group) * span(group);
-    if block >= tokens || block + span(group) <= cached || block < first_kept(group, tokens) {
+    if block >= tokens || unit.end <= cached || block < first_kept(group, tokens) {
         return None;
     }
     let offered = cell.tokens.end > first_kept(producer.group_of(cell.layer.index), tokens);
-    Some(if offered && is_used(group, cell, tokens) { Paint::Value } else { Paint::Zero })
+    match offered && is_used(group, cell, tokens) {
+        true => Some(Paint::Value),
+        false => (unit.start >= cached).then_some(Paint::Zero),
+    }
 }

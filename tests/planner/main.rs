@@ -127,6 +127,7 @@ fn every_cell_arrives_and_nothing_else_is_written(execute: &Executor) {
                 "{:?}",
                 rank.groups
             );
+            assert!(rank.is_untouched(rank.layout().untouched(Tokens(cached)).0));
         }
     });
 }

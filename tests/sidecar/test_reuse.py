@@ -219,7 +219,7 @@ def test_what_was_fetched_can_be_shared_on(sidecars, pair):
     assert last.fetch(token_ids, [asker.source]).valid_tokens == 64
 
 
-@pytest.mark.parametrize(("cached", "valid"), [(32, 96), (40, 96), (96, 96), (128, 128)])
+@pytest.mark.parametrize(("cached", "valid"), [(32, 96), (96, 96), (128, 128)])
 def test_cached_blocks_are_untouched_and_count_as_valid(pair, cached, valid):
     (source, asker), token_ids, blocks = pair, prompt(160), list(range(10))
     source.serve(token_ids[:96])

@@ -40,13 +40,13 @@ def test_scattered_blocks_arrive_exact_and_no_other_block_is_written(pair, token
     assert handoff.released() == "loaded"
 
 
-@pytest.mark.parametrize(("cached", "untouched"), [(15, 0), (16, 16), (500, 496), (999, 992)])
-def test_blocks_wholly_below_cached_tokens_are_untouched(pair, cached, untouched):
+@pytest.mark.parametrize("cached", [15, 16, 500, 999])
+def test_cached_tokens_are_untouched(pair, cached):
     handoff = Handoff(*pair[1:], 1000).offer()
     outcome = handoff.load(cached_tokens=cached).result(30)
     assert (outcome.status, outcome.valid_tokens) == ("loaded", 1000)
-    assert (handoff.received()[:, :untouched] == CANARY).all()
-    handoff.check(start=untouched)
+    assert (handoff.received()[:, :cached] == CANARY).all()
+    handoff.check(start=cached)
     assert handoff.released() == "loaded"
 
 

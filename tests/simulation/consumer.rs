@@ -58,19 +58,21 @@ impl Load {
         &self.ids[(self.request.cached / pool.block_tokens()) as usize..]
     }
 
-    /// Promise 1: all that is called valid is right.
+    /// Promise 1: all that is called valid is right, cached tokens too.
     fn check(&self, pool: &Pool, valid: u32) {
-        let right = pool.first_wrong(&self.request.prompt, &self.ids, self.request.cached);
+        let right = pool.first_wrong(&self.request.prompt, &self.ids);
         assert!(valid <= right, "{valid} tokens are called valid, and token {right} is wrong");
     }
 
     /// Promise 5: no whole step that is right is left uncounted.
     fn check_all_counted(&self, pool: &Pool, valid: u32) {
         let Request { prompt, cached, .. } = self.request;
-        // A block that is partly cached is loaded whole.
-        let right = pool.first_wrong(&prompt, &self.ids, cached - cached % pool.block_tokens());
+        let right = pool.first_wrong(&prompt, &self.ids);
         let intact = right.min(prompt.tokens - 1) / STEP * STEP;
-        assert!(valid >= intact.max(cached), "{right} tokens are intact, and only {valid} valid");
+        assert!(
+            valid >= intact.max(pool.spared(cached)),
+            "{right} tokens are intact, and only {valid} valid"
+        );
     }
 }
 
@@ -173,6 +175,9 @@ impl Consumer {
         }
         if !is_loaded && valid > cached {
             clock.note(format!("{what}: kept an intact prefix"));
+        }
+        if valid < cached {
+            clock.note(format!("{what}: lost cached tokens"));
         }
         pool.give_back(load.ids);
     }
@@ -299,6 +304,7 @@ impl World {
         }
         let pool = &mut consumer.pools[rank as usize];
         let ids = pool.take(prompt.tokens);
+        pool.compute(&prompt, &ids, 0..cached);
         consumer
             .loads
             .insert(id, Load { request, ids, is_fetch: chain.is_some(), began: self.clock.now });
@@ -332,7 +338,10 @@ impl World {
         let mut pools = std::mem::take(&mut self.consumers[at].pools);
         for load in std::mem::take(&mut self.consumers[at].loads).into_values() {
             self.clock.note("load: sidecar_lost");
-            pools[load.request.rank as usize].give_back(load.ids);
+            let pool = &mut pools[load.request.rank as usize];
+            // This is what the rank's client then calls valid.
+            load.check(pool, pool.layout.untouched(Tokens(load.request.cached)).0);
+            pool.give_back(load.ids);
         }
         self.consumers[at] =
             Consumer::new(&mut self.clock, pools, self.methods, self.setup.max_age);

@@ -19,7 +19,7 @@ use net::Break;
 use world::{Weather, World};
 
 /// A run in which one of these never happens proves less than it seems to.
-const MUST_BE_SEEN: [&str; 32] = [
+const MUST_BE_SEEN: [&str; 34] = [
     "load: loaded",
     "load: streamed",
     "load: pulled",
@@ -33,6 +33,8 @@ const MUST_BE_SEEN: [&str; 32] = [
     "load: corrupt",
     "load: sidecar_lost",
     "load: kept an intact prefix",
+    "load: lost cached tokens",
+    "fetch: lost cached tokens",
     "fetch: loaded",
     "fetch: evicted",
     "fetch: kept an intact prefix",

@@ -47,12 +47,15 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// One of `ranks` equal shares of the heads, with a random block size and nesting.
-    pub fn new(clock: &mut Clock, rank: u32, ranks: u32) -> Self {
-        let (block_tokens, held) = (clock.pick(&[4, 8]), HEADS / ranks);
+    /// One of `ranks` equal shares of the heads, with a random block size and nesting. Opaque pages
+    /// have only one of each.
+    pub fn new(clock: &mut Clock, rank: u32, ranks: u32, is_opaque: bool) -> Self {
+        let choices = if is_opaque { 1 } else { 2 };
+        let (block_tokens, held) = (clock.pick(&[4, 8][..choices]), HEADS / ranks);
         let page = u64::from(block_tokens * held) * CELL;
-        let (head_stride, token_stride) =
-            clock.pick(&[(u64::from(block_tokens) * CELL, CELL), (CELL, u64::from(held) * CELL)]);
+        let (head_stride, token_stride) = clock.pick(
+            &[(u64::from(block_tokens) * CELL, CELL), (CELL, u64::from(held) * CELL)][..choices],
+        );
         let (layer_stride, block_stride) =
             clock.pick(&[(page * u64::from(NUM_BLOCKS), page), (page, page * u64::from(LAYERS))]);
         let layer = |index| {
@@ -70,7 +73,7 @@ impl Pool {
             dcp: Dcp::NONE,
             tokens_per_cell: 1,
             format: "raw".into(),
-            packing: String::new(),
+            packing: if is_opaque { "packed" } else { "" }.into(),
             layers: (0..LAYERS).map(layer).collect(),
         };
         let mut free: Vec<_> = (0..NUM_BLOCKS).collect();
@@ -84,6 +87,11 @@ impl Pool {
 
     pub fn block_tokens(&self) -> u32 {
         self.group().block_tokens
+    }
+
+    /// The cached tokens that no load may write: all, but for those of a partly cached opaque page.
+    pub fn spared(&self, cached: u32) -> u32 {
+        if self.group().packing.is_empty() { cached } else { cached - cached % self.block_tokens() }
     }
 
     pub fn take(&mut self, tokens: u32) -> Vec<u32> {
@@ -109,12 +117,12 @@ impl Pool {
         self.fill(ids, tokens, |layer, head, token| prompt.cell(layer, head, token));
     }
 
-    /// The first token from `from` on that has a wrong cell, or the prompt's length.
-    pub fn first_wrong(&self, prompt: &Prompt, ids: &[u32], from: u32) -> u32 {
+    /// The first token that has a wrong cell, or the prompt's length.
+    pub fn first_wrong(&self, prompt: &Prompt, ids: &[u32]) -> u32 {
         let is_wrong = |&token: &u32| {
             self.places(ids, token).any(|(l, h, at)| self.bytes[at] != prompt.cell(l, h, token))
         };
-        (from..prompt.tokens).find(is_wrong).unwrap_or(prompt.tokens)
+        (0..prompt.tokens).find(is_wrong).unwrap_or(prompt.tokens)
     }
 
     /// Reads runs, which must lie in the blocks `lent`.

@@ -80,8 +80,6 @@ pub struct Producer {
 #[derive(Clone, Copy)]
 pub struct Setup {
     pub addresses: usize,
-    /// Whether it behaves as the last release does: it cannot resume, and computes no checksums.
-    pub is_released: bool,
     /// Whether pulls go as they do into a GPU's slots.
     pub stages_first: bool,
     pub max_age: u64,
@@ -128,8 +126,8 @@ impl Producer {
         pools.keys().for_each(|_| machine.table(now).attach(engine()));
         let greeting = Greeting {
             sidecar: id,
-            resumes: !setup.is_released,
-            checksums: (!setup.is_released).then_some(Checksums::Auto),
+            resumes: true,
+            checksums: Some(Checksums::Auto),
             addresses: (0..setup.addresses).map(|number| net::address(index, number)).collect(),
             roster: Roster::default(),
         };
@@ -154,7 +152,7 @@ impl Producer {
     }
 
     pub fn roster(&self) -> Roster {
-        Roster(self.sources.values().filter(|_| self.greeting.resumes).cloned().collect())
+        Roster(self.sources.values().cloned().collect())
     }
 
     /// An alarm needs no input, since every turn begins with the timers.

@@ -59,10 +59,9 @@ impl World {
             [clock.pick(&[0, 1, 1, 1, 2, 2, 2, 2, 2, 2])];
         let weather = weather.unwrap_or(drawn);
         let is_hostile = weather == Weather::Hostile;
-        let is_released = is_hostile && clock.chance(150);
+        let is_opaque = is_hostile && clock.chance(150);
         let setup = Setup {
-            addresses: if is_released { 1 } else { clock.pick(&[1, 2]) },
-            is_released,
+            addresses: clock.pick(&[1, 2]),
             stages_first: clock.chance(500),
             max_age: if is_hostile { clock.pick(&[2 * TTL, 5 * TTL]) } else { 100 * TTL },
         };
@@ -76,14 +75,16 @@ impl World {
         let total = placement.concat().len() as u32;
         let mut producers = Vec::new();
         for (index, ranks) in placement.iter().enumerate() {
-            let pools = ranks.iter().map(|&rank| (rank, Pool::new(&mut clock, rank, total)));
+            let pools =
+                ranks.iter().map(|&rank| (rank, Pool::new(&mut clock, rank, total, is_opaque)));
             let pools = pools.collect();
             producers.push(Producer::new(&mut clock, index, pools, setup));
         }
         let mut consumers = Vec::new();
         for _ in 0..2 {
             let ranks = clock.pick(&[1, 2]);
-            let pools = (0..ranks).map(|rank| Pool::new(&mut clock, rank, ranks)).collect();
+            let pools =
+                (0..ranks).map(|rank| Pool::new(&mut clock, rank, ranks, is_opaque)).collect();
             consumers.push(Consumer::new(&mut clock, pools, methods, setup.max_age));
         }
         let mut world = Self {
@@ -101,7 +102,7 @@ impl World {
         for ticket in 0..world.clock.draw(1..5) {
             world.plan_request(ticket as u8);
         }
-        for text in (200..200 + world.clock.draw(0..3) as u8).filter(|_| !is_released) {
+        for text in 200..200 + world.clock.draw(0..3) as u8 {
             let start = world.clock.draw(BUSY);
             world.transfers.push(start);
             world.plan_fetch(text, start);
@@ -258,8 +259,7 @@ impl World {
     /// Starts a fault on a link, or several in a row so that the link flaps.
     fn afflict(&mut self, link: LinkId) {
         let faults = [Fault::Cut, Fault::Refusing, Fault::Slow, Fault::Corrupting];
-        // Nothing would catch what a released peer's link damages.
-        let fault = self.clock.pick(&faults[..faults.len() - usize::from(self.setup.is_released)]);
+        let fault = self.clock.pick(&faults);
         let flaps = self.clock.pick(&[1, 1, 6]);
         let mut start = self.clock.now;
         for _ in 0..flaps {

@@ -175,8 +175,12 @@ impl Fetch {
             let valid = report.outcome.valid_tokens;
             let Some((place, source, tokens)) = best.filter(|best| best.2 > valid) else { break };
             report.num_tokens = report.num_tokens.max(tokens);
+            // This is all that is sure if the round gives no report.
+            report.outcome.valid_tokens = self.rank.layout.untouched(valid);
             let round = self.load(&search, &source, valid, tokens).await?;
-            report.outcome.valid_tokens = valid.max(shelf.shape.whole(round.outcome.valid_tokens));
+            // It is below `valid` if the round may have overwritten some of those.
+            let left = round.outcome.valid_tokens;
+            report.outcome.valid_tokens = left.min(valid).max(shelf.shape.whole(left));
             report.routes.extend(round.routes);
             report.bytes += round.bytes;
             if round.phases.total() >= report.phases.total() {
@@ -197,11 +201,11 @@ impl Fetch {
             cut = Some(failure);
         }
         let valid = report.outcome.valid_tokens;
-        if cancelled.is_cancelled() && (valid < report.num_tokens || valid == report.cached) {
+        if cancelled.is_cancelled() && (valid < report.num_tokens || valid <= report.cached) {
             report.outcome.status = Status::Cancelled;
         }
         let why = cut.filter(|_| valid < report.num_tokens);
-        why.or(search.failure.filter(|_| valid == report.cached)).map_or(Ok(()), Err)
+        why.or(search.failure.filter(|_| valid <= report.cached)).map_or(Ok(()), Err)
     }
 
     async fn load(

@@ -123,9 +123,7 @@ fn admit(
     if request.annotations.iter().any(|name| name == BYPASS_REMOTE_PREFILL) {
         return Err(bypass(services, rank, &request));
     }
-    let outcome = |tokens, end| {
-        Load::new(rank.policy, tokens, cached, rank.layout.keeps_prefixes()).outcome(end)
-    };
+    let outcome = |tokens, end| Load::new(rank.policy, tokens, cached, &rank.layout).outcome(end);
     let (ticket, digest) =
         identify(rank, &request).map_err(|failure| outcome(cached, End::Broken(failure)))?;
     Span::current().record("trace_id", ticket.key.id.trace_id());

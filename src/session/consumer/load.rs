@@ -44,9 +44,12 @@ pub struct LoadRequest {
 
 impl LoadRequest {
     /// Only a lease at one sidecar is fetched early. With more, one could serve its part of a plan
-    /// that another's answer then overturns.
+    /// that another's answer then overturns. A load that overwrites cached tokens waits too, so that
+    /// a refusal is known to have left them alone.
     pub(super) fn may_guess(&self) -> bool {
-        self.chain.is_none() && self.ticket.sidecars.len() == 1
+        self.chain.is_none()
+            && self.ticket.sidecars.len() == 1
+            && self.layout.untouched(self.cached) == self.cached
     }
 
     /// Decides what comes from which rank, given the roster of each of the ticket's sidecars.
@@ -130,7 +133,7 @@ impl Load {
             request.policy,
             request.ticket.num_tokens,
             request.cached,
-            request.layout.keeps_prefixes(),
+            &request.layout,
         );
         Self {
             id,

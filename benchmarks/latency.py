@@ -11,11 +11,10 @@ import statistics
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 import kvferry
-from compare.ferry import BINARY, RELEASED_HELP, Ferry, released_binary
+from compare.ferry import Ferry
 from compare.workload import BLOCK_TOKENS, LAYERS, Workload
 from kvferry.admin import open_channel
 
@@ -26,11 +25,11 @@ AFTER_IDLE, BACK_TO_BACK = "After 2 ms idle", "Back to back"
 EMPTY_CALL = "an empty gRPC call"
 
 
-def ferry(stack: ExitStack, binary: Path, transport: str, page_bytes: int, blocks: int) -> Ferry:
+def ferry(stack: ExitStack, transport: str, page_bytes: int, blocks: int) -> Ferry:
     """Ranks with pools of ``blocks`` blocks, set to load one."""
     source, target = (kvferry.HostRegion.allocate(blocks * LAYERS * page_bytes) for _ in range(2))
     work = Workload(page_bytes, LAYERS * page_bytes, source, target)
-    return stack.enter_context(closing(Ferry(transport, work, {"UCX_TLS": "tcp"}, binary)))
+    return stack.enter_context(closing(Ferry(transport, work, {"UCX_TLS": "tcp"})))
 
 
 def burst(pair: Ferry) -> list[float]:
@@ -62,13 +61,11 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
-class Build:
-    """The sidecars of one binary, and the times that they have taken."""
+class Sidecars:
+    """A pair for each transport, and the times that they have taken."""
 
-    def __init__(self, stack: ExitStack, binary: Path) -> None:
-        self.pairs = {
-            name: ferry(stack, binary, name, 4096, 64) for name in ("tcp", "nixl", "local")
-        }
+    def __init__(self, stack: ExitStack) -> None:
+        self.pairs = {name: ferry(stack, name, 4096, 64) for name in ("tcp", "nixl", "local")}
         channel = stack.enter_context(open_channel(self.pairs["tcp"].sockets[1]))
         self._ping: Any = channel.unary_unary("/kvferry.v1.Admin/Ping")
         self.times: dict[str, dict[str, list[float]]] = {
@@ -95,45 +92,31 @@ class Build:
             times[f"a load of one block (128 KiB), {name}"] += burst(pair)
 
 
-def show(title: str, ours: Build, released: Build | None) -> None:
-    columns = [title, "Median, microseconds", "Empty calls"]
-    columns += ["Released, microseconds", "Time against released"] if released else []
-    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    empty = statistics.median(ours.times[title][EMPTY_CALL])
-    for name, samples in ours.times[title].items():
+def show(title: str, times: dict[str, list[float]]) -> None:
+    print(f"\n| {title} | Median, microseconds | Empty calls |\n|---|---|---|")
+    empty = statistics.median(times[EMPTY_CALL])
+    for name, samples in times.items():
         median = statistics.median(samples)
-        cells = [name, f"{median * 1e6:.0f}", f"{median / empty:.2f}"]
-        if released:
-            theirs = statistics.median(released.times[title][name])
-            cells += [f"{theirs * 1e6:.0f}", f"{median / theirs:.2f}x"]
-        print(f"| {' | '.join(cells)} |")
+        print(f"| {name} | {median * 1e6:.0f} | {median / empty:.2f} |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--released", action="store_true", help=RELEASED_HELP)
-    binaries = [BINARY, released_binary()] if parser.parse_args().released else [BINARY]
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with ExitStack() as stack:
-        builds = [Build(stack, binary) for binary in binaries]
-        # They take turns at going first, so that neither always finds the caches warm.
+        sidecars = Sidecars(stack)
         for seed in range(ROUNDS):
-            for build in builds[:: 1 if seed % 2 else -1]:
-                build.after_idle(seed)
-        for turn in range(ROUNDS // BURST):
-            for build in builds[:: 1 if turn % 2 else -1]:
-                build.back_to_back()
+            sidecars.after_idle(seed)
+        for _ in range(ROUNDS // BURST):
+            sidecars.back_to_back()
 
-        pids = [build.pairs["nixl"].sidecars[1].pid for build in builds]
-        before = {pid: cpu_seconds(pid) for pid in pids}
+        pid = sidecars.pairs["nixl"].sidecars[1].pid
+        before = cpu_seconds(pid)
         time.sleep(IDLE_SECONDS)
-        idle = [(cpu_seconds(pid) - before[pid]) / IDLE_SECONDS for pid in pids]
+        idle = (cpu_seconds(pid) - before) / IDLE_SECONDS
 
-    released = builds[1] if len(builds) > 1 else None
-    for title in (AFTER_IDLE, BACK_TO_BACK):
-        show(title, builds[0], released)
-    print(f"\nAn idle sidecar with NIXL and a rank attached uses {idle[0]:.3%} of a core.")
-    if released:
-        print(f"The released one uses {idle[1]:.3%}.")
+    for title, times in sidecars.times.items():
+        show(title, times)
+    print(f"\nAn idle sidecar with NIXL and a rank attached uses {idle:.3%} of a core.")
 
 
 if __name__ == "__main__":

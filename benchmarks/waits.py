@@ -13,12 +13,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import kvferry
 from compare.delay import Delay
-from compare.ferry import BINARY, RELEASED_HELP, Ferry, released_binary
+from compare.ferry import Ferry
 from compare.workload import BLOCK_TOKENS, LAYERS, Workload
 
 PAGE = 4096
@@ -36,19 +35,19 @@ def workload(page_bytes: int, load_bytes: int, pool_bytes: int) -> Workload:
 
 
 @contextmanager
-def far_apart(binary: Path, work: Workload) -> Iterator[Ferry]:
+def far_apart(work: Workload) -> Iterator[Ferry]:
     with (
-        closing(Ferry("tcp", work, ENV, binary)) as pair,
+        closing(Ferry("tcp", work, ENV)) as pair,
         closing(Delay(pair.address, ROUND_TRIP)) as delay,
     ):
         pair.address = delay.address
         yield pair
 
 
-def round_trips(binary: Path) -> Figures:
+def round_trips() -> Figures:
     work, first, warm = workload(PAGE, BLOCK, 64 * BLOCK), [], []
     for _ in range(3):
-        with far_apart(binary, work) as pair:
+        with far_apart(work) as pair:
             first.append(pair.time(0))
             warm += [pair.time(seed) for seed in range(3)]
     return {
@@ -83,20 +82,20 @@ def plain_socket(size: int) -> Iterator[Callable[[], float]]:
         yield ask
 
 
-def long_link(binary: Path) -> Figures:
+def long_link() -> Figures:
     size = 64 << 20
-    with far_apart(binary, workload(32 << 10, size, 4 * size)) as pair, plain_socket(size) as ask:
+    with far_apart(workload(32 << 10, size, 4 * size)) as pair, plain_socket(size) as ask:
         # The first rounds make the connections, and let the window find its size.
         ratios = [pair.time(seed) / ask() for seed in range(3 + ROUNDS)][3:]
     return {"64 MiB at a 50 ms round trip, against a plain socket": median(ratios)}
 
 
-def first_contact(binary: Path) -> Figures:
+def first_contact() -> Figures:
     work, figures = workload(PAGE, BLOCK, 64 * BLOCK), {}
     for transport in ("nixl", "tcp"):
         ratios = []
         for _ in range(ROUNDS):
-            with closing(Ferry(transport, work, ENV, binary)) as pair:
+            with closing(Ferry(transport, work, ENV)) as pair:
                 # Every load queues alike, so that all of them find the sidecars equally idle.
                 first, *warm = [pair.time(seed, held_for=0.1) for seed in range(4)]
                 ratios.append(first / median(warm))
@@ -105,7 +104,7 @@ def first_contact(binary: Path) -> Figures:
     return figures
 
 
-def beside_a_large_load(binary: Path) -> Figures:
+def beside_a_large_load() -> Figures:
     size = 1 << 30
     pools, figures = workload(PAGE, BLOCK, size + 64 * BLOCK), {}
     blocks = list(range(64, 64 + size // BLOCK))
@@ -113,7 +112,7 @@ def beside_a_large_load(binary: Path) -> Figures:
     for transport in ("tcp", "nixl"):
         alone: list[float] = []
         beside: list[float] = []
-        with closing(Ferry(transport, pools, ENV, binary)) as pair:
+        with closing(Ferry(transport, pools, ENV)) as pair:
             # The small loads keep to the blocks that the large one leaves.
             pair.work = replace(pools, source=replace(pools.source, size=64 * BLOCK))
             for _ in range(ROUNDS):
@@ -140,15 +139,12 @@ CASES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--released", action="store_true", help=RELEASED_HELP)
     parser.add_argument("--only", choices=CASES, action="append", help="run only this case")
     args = parser.parse_args()
-    binaries = [BINARY, released_binary()] if args.released else [BINARY]
-    print(f"| Case | Now |{' Released |' * args.released}\n|---|{'---|' * len(binaries)}")
+    print("| Case | Ratio |\n|---|---|")
     for case in args.only or CASES:
-        builds = [CASES[case](binary) for binary in binaries]
-        for name in builds[0]:
-            print(f"| {name} |", *(f"{figures[name]:.2f} |" for figures in builds), flush=True)
+        for name, figure in CASES[case]().items():
+            print(f"| {name} | {figure:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

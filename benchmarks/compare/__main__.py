@@ -16,7 +16,7 @@ import numpy as np
 
 import kvferry
 from compare import peers
-from compare.ferry import BINARY, RELEASED_HELP, Ferry, released_binary
+from compare.ferry import Ferry
 from compare.workload import SPREAD, Memory, Workload
 
 OVER_TCP = {"UCX_TLS": "tcp"}
@@ -32,8 +32,6 @@ PEERS: dict[str, tuple[peers.End, dict[str, str]]] = {
 FERRIES = {"kvferry nixl": OVER_TCP, "kvferry tcp": {}, "kvferry local": {}}
 #: `tcp` has checksums unless it is told otherwise, so this shows what they cost.
 UNCHECKED = {"kvferry tcp without checksums": {"KVFERRY_CHECKSUM": "never"}}
-#: The same paths in the last release, by the names that they have in this one.
-RELEASED = {name: name.replace("kvferry", "released") for name in FERRIES}
 #: Each of kvferry's paths, and the peers whose best it is set against.
 RATIOS = [
     ("kvferry nixl", ["embedded NIXL"]),
@@ -44,7 +42,6 @@ RATIOS = [
     ("kvferry tcp", [*UNCHECKED]),
     ("kvferry local", ["NIXL on one host"]),
     ("kvferry local", ["memcpy"]),
-    *((name, [released]) for name, released in RELEASED.items()),
 ]
 WARM_UP_ROUNDS = 2
 
@@ -61,9 +58,8 @@ def measure(work: Workload, forked: dict[str, peers.Peer], names: list[str], rou
         contenders: dict[str, peers.Peer | Ferry] = {**forked}
         for name in (name for name in names if name not in PEERS):
             transport = name.split()[1]
-            binary = released_binary() if name in RELEASED.values() else BINARY
             env = FERRIES[f"kvferry {transport}"] | UNCHECKED.get(name, {})
-            ferry = Ferry(transport, work, env, binary)
+            ferry = Ferry(transport, work, env)
             contenders[name] = stack.enter_context(closing(ferry))
         for seed in range(WARM_UP_ROUNDS + rounds):
             print(
@@ -101,12 +97,9 @@ def main() -> None:
     parser.add_argument("--page-kib", type=int, nargs="+", default=[4, 32, 256])
     parser.add_argument("--load-mib", type=int, default=64)
     parser.add_argument("--only", nargs="+", choices=everyone, default=everyone, metavar="NAME")
-    parser.add_argument("--released", action="store_true", help=RELEASED_HELP)
     parser.add_argument("--json", type=Path, help="write every round's GB/s here")
     parser.add_argument("--chart", type=Path, help="draw the chart here, as SVG or PNG")
     args = parser.parse_args()
-    if args.released:
-        args.only = [*args.only, *(RELEASED[name] for name in args.only if name in RELEASED)]
     os.environ.update(UCX_NET_DEVICES="lo", UCX_MODULES="^efa", UCX_LOG_FILE="stderr")
 
     load_bytes = args.load_mib << 20

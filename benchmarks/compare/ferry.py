@@ -11,31 +11,20 @@ from pathlib import Path
 import kvferry
 from compare.workload import BLOCK_TOKENS, Workload
 
-_TARGET = Path(__file__).resolve().parents[2] / "target"
-BINARY = _TARGET / "release/kvferry"
-RELEASED_HELP = "also run the last release's sidecar, in the same rounds, and print the ratios"
-
-
-def released_binary() -> Path:
-    binary = _TARGET / "released/kvferry"
-    if not binary.exists():
-        raise SystemExit(f"{binary} is missing; run scripts/setup --released")
-    return binary
+BINARY = Path(__file__).resolve().parents[2] / "target/release/kvferry"
 
 
 class Ferry:
     """A producer and a consumer, on two sidecars or, for ``local``, on one."""
 
-    def __init__(
-        self, transport: str, work: Workload, env: dict[str, str], binary: Path = BINARY
-    ) -> None:
+    def __init__(self, transport: str, work: Workload, env: dict[str, str]) -> None:
         self._transport, self.work = transport, work
         self._folder = tempfile.TemporaryDirectory(prefix="kvf-")
         self.sockets = [f"{self._folder.name}/{n}" for n in range(1 if transport == "local" else 2)]
         flags = ["--listen", "127.0.0.1:0", "--transport", transport.replace("local", "tcp")]
         env = {**os.environ, "KVFERRY_LOG": "warn", **env}
         self.sidecars = [
-            subprocess.Popen([binary, "serve", "--socket", socket, *flags], env=env)
+            subprocess.Popen([BINARY, "serve", "--socket", socket, *flags], env=env)
             for socket in self.sockets
         ]
         self.producer, self.consumer = (

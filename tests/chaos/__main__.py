@@ -25,9 +25,9 @@ except BaseException:
 os._exit(0)
 """
 ROUTES = ["nixl-writes", "nixl-reads", "tcp"]
-#: Each route has a cluster where processes and hosts fail, one where only connections break, one
-#: where one of two paths fails, and one like that in which a node runs the last release.
-MIXES = ["all", "breaks", "paths", "released"]
+#: Each route has a cluster where processes and hosts fail, one where only connections break, and
+#: one where one of two paths fails.
+MIXES = ["all", "breaks", "paths"]
 TIMED = {
     "kill sidecar": "from kill to outcome",
     "freeze sidecar": "from freeze to outcome, less --stall-timeout",

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from harness.wire import Wire, in_pages
 
-MIXES = ("paths", "released")
 #: Sidecars listen on these. UCX has the fabric, as in the other mixes.
 LINKS = ("front", "second")
 CRAWL = "tbf rate 400kbit burst 4k latency 200ms"
@@ -16,8 +15,7 @@ class Faults:
 
     def __init__(self, nodes, traffic, route, shape, rng):
         self.traffic, self.route, self.shape, self.rng = traffic, route, shape, rng
-        #: The last release computes no checksums, so nothing to it or from it may be damaged.
-        self.checking = [node for node in nodes if not node.is_released]
+        self.nodes = nodes
         self.kinds = {
             "dead path": self.dead,
             "slow path": self.slow,
@@ -59,7 +57,7 @@ class Faults:
     def corrupting(self, node):
         """It changes too few bytes for one range to be damaged until its load gives up."""
         link = self.rng.choice(LINKS) if self.route == "tcp" else "fabric"
-        others = [one.host.address(link).split(":")[0] for one in self.checking if one is not node]
+        others = [one.host.address(link).split(":")[0] for one in self.nodes if one is not node]
         times = self.rng.randint(1, 3)
         with Wire(node.host, link, in_pages(self.rng.getrandbits(32), others), times) as wire:
             yield
@@ -69,6 +67,6 @@ class Faults:
     def count_noticed(self):
         """Some flips hit a packet that is sent twice or a load that is cancelled, but not all."""
         counts = self.traffic.counts
-        logs = "".join(node.sidecar.log() for node in self.checking)
+        logs = "".join(node.sidecar.log() for node in self.nodes)
         counts["damage noticed"] = logs.count("a range did not match its checksum")
         assert counts["damage noticed"] or counts["bytes flipped"] < 8, "no flip reached a load"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from chaos import paths
 from chaos.traffic import EngineProcess, Traffic
-from harness import BINARY, RELEASED, Sidecar, network
+from harness import Sidecar, network
 from harness.routes import ROUTES
 
 # Unequal, so that a patient consumer's read can outlast an impatient producer's loan of a slot.
@@ -28,8 +28,6 @@ BREAKS = ("reset connections", "silence connections")
 PATIENT_STALL, PATIENT_LEASE = 5.0, 30
 #: Its sidecar is never killed, so whatever leaks piles up there.
 SURVIVOR = 0
-#: It runs the last release, in the mix that has one.
-OLD = 2
 CHECKPOINT_EVERY = 50
 # Kept connections come and go, by some twenty. A leak of one for each fault shows in a long run.
 SPARE_DESCRIPTORS = 48
@@ -38,13 +36,10 @@ SPARE_DESCRIPTORS = 48
 class Node:
     def __init__(self, host, folder, route, mix, stall, lease_seconds):
         self.host, self.index, self.stall = host, host.index, stall * STALL_FACTORS[host.index]
-        self.is_released = mix == "released" and host.index == OLD
-        has_paths = mix in paths.MIXES and not self.is_released
-        flags = host.listening_on(paths.LINKS) if has_paths else host.flags
+        flags = host.listening_on(paths.LINKS) if mix == "paths" else host.flags
         self.sidecar = Sidecar(
             folder,
             f"{route}-{host.index}",
-            binary=RELEASED / "kvferry" if self.is_released else BINARY,
             **flags | {"env": host.flags["env"] | ROUTES[route].env},
             transport=ROUTES[route].transport,
             stall_timeout=f"{self.stall * 1000:.0f}ms",
@@ -75,18 +70,16 @@ class Run:
 
     def __init__(self, folder, route, seed, stall, mix):
         self.rng, self.stays_open = random.Random(seed), mix in ("breaks", "paths")
-        links = [*paths.LINKS, "fabric"] if mix in paths.MIXES else network.LINKS
+        links = [*paths.LINKS, "fabric"] if mix == "paths" else network.LINKS
         hosts = network.Network(len(STALL_FACTORS), SHAPE, links).hosts
         timeouts = (PATIENT_STALL, PATIENT_LEASE) if self.stays_open else (stall, 1)
         self.nodes = [Node(host, folder, route, mix, *timeouts) for host in hosts]
         self.traffic = Traffic(self.nodes, ROUTES[route], random.Random(seed + 1), self.stays_open)
         self.paths = paths.Faults(self.nodes, self.traffic, route, SHAPE, self.rng)
         self.kinds, self.styles = list(BREAKS), ("timed", "brief", "double")
-        if mix in paths.MIXES:
+        if mix == "paths":
             # Two at once could leave no path between two nodes.
             self.kinds, self.styles = list(self.paths.kinds), ("brief",)
-        if mix == "released":
-            self.kinds += ["reset connections", "kill sidecar"]
         if mix == "all":
             self.kinds += ["kill sidecar", "freeze sidecar", "kill engine", "freeze engine"]
             self.kinds += ["partition", *["cut fabric"] * 2 * (route != "tcp")]
@@ -128,8 +121,7 @@ class Run:
 
     def victim(self, kind):
         spared = SURVIVOR if kind == "kill sidecar" else None
-        nodes = self.paths.checking if kind == "corrupting path" else self.nodes
-        return self.rng.choice([node for node in nodes if node.index != spared])
+        return self.rng.choice([node for node in self.nodes if node.index != spared])
 
     def strike(self, kind, style):
         node = self.victim(kind)

@@ -11,7 +11,7 @@ def chaos(mix, faults):
 
 
 def test_no_fault_causes_a_wrong_byte_a_late_write_a_hang_or_a_leak():
-    assert chaos("all", 108) == 0
+    assert chaos("all", 117) == 0
 
 
 def test_no_load_fails_while_only_connections_break():
@@ -19,8 +19,4 @@ def test_no_load_fails_while_only_connections_break():
 
 
 def test_no_load_fails_while_one_of_two_paths_is_dead_slow_flapping_or_corrupting():
-    assert chaos("paths", 24) == 0
-
-
-def test_failing_paths_break_no_promise_beside_the_last_release():
-    assert chaos("released", 18) == 0
+    assert chaos("paths", 33) == 0

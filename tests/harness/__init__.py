@@ -3,12 +3,11 @@
 from harness.cluster import Cluster, Handoff
 from harness.pages import CANARY, SMALL, cells, fill, scattered
 from harness.proxy import Proxy
-from harness.sidecar import BINARY, RELEASED, ROOT, Sidecar, free_port, wait_for
+from harness.sidecar import BINARY, ROOT, Sidecar, free_port, wait_for
 
 __all__ = [
     "BINARY",
     "CANARY",
-    "RELEASED",
     "ROOT",
     "SMALL",
     "Cluster",

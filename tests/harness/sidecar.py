@@ -14,8 +14,6 @@ import kvferry
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("TEST_KVFERRY_BINARY", ROOT / "target/release/kvferry"))
-#: The last release's binary and Python client, as scripts/setup-released leaves them.
-RELEASED = ROOT / "target/released"
 
 
 def wait_for(condition, what="a condition", timeout=30.0):

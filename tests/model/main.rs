@@ -34,7 +34,7 @@ fn a_large_load_fills_the_link_behind_busy_gpus() {
         ("Idle GPUs", Hardware { slice: 0.0, ..busy }, Pipeline::Shipped, 0.9),
         ("Busy GPUs, 100 Gb/s", Hardware { link_rate: 12.5 * GB, ..busy }, Pipeline::Shipped, 0.9),
         ("Time slices of 4 ms", Hardware { slice: 4e-3, ..busy }, Pipeline::Shipped, 0.5),
-        ("Busy GPUs, the last release's window", busy, Pipeline::Released, 0.3),
+        ("Busy GPUs, a fixed window", busy, Pipeline::Fixed, 0.3),
     ] {
         let row = PAGES.map(|page| fill(hardware, pipeline, page));
         let cells = row.map(|(mean, worst)| format!("{mean:.2} ({worst:.2})"));

@@ -40,7 +40,7 @@ const LEASE: Timing = Timing { ttl: Duration::from_secs(30), max_age: Duration::
 pub enum Pipeline {
     Shipped,
     /// A fixed window of 24 slots, with the consumer's slot taken first.
-    Released,
+    Fixed,
 }
 
 /// A copy on a GPU.

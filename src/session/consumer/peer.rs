@@ -148,7 +148,7 @@ impl Peer {
         self.rosters.get(engine)
     }
 
-    /// Whether it is known to be one that has no roster to give: this sidecar, or the last release.
+    /// Whether it is known to be one that has no roster to give, as this sidecar itself is.
     pub fn lacks_rosters(&self, cx: &Context) -> bool {
         let greeting = self.control.greeting.as_ref();
         greeting.is_some_and(|greeting| !greeting.resumes || greeting.sidecar == cx.config.sidecar)

@@ -65,7 +65,7 @@ mod tests {
         let ours = slots(1, Some(0));
         for (lane, device, theirs, fabric) in [
             (Fabric::CudaIpc, &gpu, slots(2, Some(0)), Fabric::Mnnvl),
-            // A peer of the last release does not name its machine.
+            // A peer that cannot read its boot id names no machine.
             (Fabric::CudaIpc, &gpu, slots(0, Some(0)), Fabric::CudaIpc),
             (Fabric::Rdma, &gpu, slots(2, Some(0)), Fabric::Rdma),
             (Fabric::Rdma, &gpu, slots(2, None), Fabric::RdmaHost),

@@ -15,7 +15,7 @@ use crate::{
 
 /// What a data connection begins with. gRPC's connections begin otherwise.
 pub(super) const MAGIC: &[u8; 8] = b"KVFERRY1";
-/// The same, for a connection that carries only urgent fetches. The last release does not know it.
+/// The same, for a connection that carries only urgent fetches.
 pub(super) const URGENT_MAGIC: &[u8; 8] = b"KVFERRYU";
 /// This is part of the protocol. A segment is still in the core's own cache when its checksum is
 /// taken, and it is the most that a broken connection loses of what had arrived.

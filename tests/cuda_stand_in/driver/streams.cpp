@@ -34,7 +34,7 @@ struct CUmod_st {
 
 struct CUfunc_st {
     CUcontext context;
-    bool is_checksum, is_released;
+    bool is_checksum;
 };
 
 // For the calls that take no stream. A copy to a GPU may return before it has landed.
@@ -227,30 +227,14 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     if (module->ptx.find(std::string(".entry ") + name + "(") == std::string::npos) {
         return CUDA_ERROR_NOT_FOUND;
     }
-    // The copy kernel's first product is its place in the table, which gives away a tile's size.
-    const std::string& ptx = module->ptx;
-    const size_t end = ptx.find(';', ptx.find("mul.wide.u32"));
-    const bool is_released = end != std::string::npos && ptx.compare(end - 4, 4, ", 40") == 0;
-    *function = new CUfunc_st{current(), !strcmp(name, "kvferry_checksum"), is_released};
+    *function = new CUfunc_st{current(), !strcmp(name, "kvferry_checksum")};
     return CUDA_SUCCESS;
 }
 
-// The last release's tiles have no veto.
-struct ReleasedTile {
-    u64 from, to, from_stride, to_stride;
-    u32 bytes, count;
-};
-
-static Tile tile_at(const char* table, unsigned n, bool is_released) {
-    if (!is_released) return ((const Tile*)table)[n];
-    const ReleasedTile& old = ((const ReleasedTile*)table)[n];
-    return {old.from, old.to, old.from_stride, old.to_stride, 0, old.bytes, old.count};
-}
-
 // Checks each tile as the table stands when the kernel starts, and runs it.
-static void run_tiles(CUcontext context, const char* table, unsigned count, bool is_released) {
+static void run_tiles(CUcontext context, const char* table, unsigned count) {
     for (unsigned n = count; n--;) {
-        Tile tile = tile_at(table, n, is_released);
+        Tile tile = ((const Tile*)table)[n];
         Work work;
         auto find = [&](u64 address, u64 stride) {
             const u64 bytes = (tile.count - 1) * stride + tile.bytes;
@@ -297,9 +281,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     Work work;
     const CUdeviceptr table = *(CUdeviceptr*)parameters[0];
     const unsigned count = function->is_checksum ? blocks / EXTENT_BLOCKS : blocks;
-    const bool is_released = function->is_released;
-    const size_t tile_bytes = is_released ? sizeof(ReleasedTile) : sizeof(Tile);
-    const size_t entry_bytes = function->is_checksum ? sizeof(Extent) : tile_bytes;
+    const size_t entry_bytes = function->is_checksum ? sizeof(Extent) : sizeof(Tile);
     char* entries = use(__func__, work, current(), table, count * entry_bytes);
     if (!entries) return CUDA_ERROR_INVALID_VALUE;
     uint64_t bytes = 0;
@@ -308,10 +290,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
         work.run = [=] { run_extents(stream->context, (Extent*)entries, count); };
     } else {
         for (unsigned n = 0; n < count; n++) {
-            const Tile tile = tile_at(entries, n, is_released);
+            const Tile tile = ((const Tile*)entries)[n];
             bytes += tile.bytes * tile.count;
         }
-        work.run = [=] { run_tiles(stream->context, entries, count, is_released); };
+        work.run = [=] { run_tiles(stream->context, entries, count); };
     }
     append("launches", name + " " + std::to_string(function->is_checksum ? count : bytes));
     enqueue(stream, std::move(work));

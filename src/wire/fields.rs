@@ -1,7 +1,9 @@
 //! Fields that workers and peers both send.
 
 use super::pb;
-use crate::handoff::{Consumer, Digest, EngineId, Failure, NameError, Reason, Ticket, limits};
+use crate::handoff::{
+    Consumer, Digest, EngineId, Failure, IdentityId, NameError, Reason, Ticket, limits,
+};
 
 /// A field whose value cannot be right.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +52,10 @@ pub fn digest(bytes: &[u8]) -> Result<Option<Digest>, FieldError> {
         Err(_) if bytes.is_empty() => Ok(None),
         Err(_) => Err(FieldError::Digest(bytes.len())),
     }
+}
+
+pub(super) fn identity_id(bytes: &[u8]) -> Result<IdentityId, FieldError> {
+    bytes.try_into().map(IdentityId).map_err(|_| FieldError::Digest(bytes.len()))
 }
 
 /// A release that a worker or an operator asks for.

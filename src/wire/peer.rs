@@ -9,8 +9,7 @@ use prost::Message;
 use super::{codec, fields::digest, pb, roster::roster};
 use crate::{
     handoff::{
-        Consumer, EngineId, Failure, IdentityId, Key, Reason, Release, SessionId, SidecarId,
-        TicketId, limits,
+        Consumer, EngineId, Failure, Key, Reason, Release, SessionId, SidecarId, TicketId, limits,
     },
     layout::{Dcp, Section, Share, Tokens},
     session::{
@@ -221,10 +220,6 @@ pub(super) fn fetch(fetch: &pb::Fetch) -> Result<Fetch, Failure> {
 
 pub(super) fn secret(bytes: &[u8]) -> Result<Secret, Failure> {
     bytes.try_into().map(Secret).map_err(|_| malformed("a session's name"))
-}
-
-pub(super) fn identity_id(bytes: &[u8]) -> Result<IdentityId, Failure> {
-    bytes.try_into().map(IdentityId).map_err(|_| malformed("an identity"))
 }
 
 pub const REQUEST_CODEC: RequestCodec =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 
-use super::{layout::layout, pb, peer::identity_id};
+use super::{fields::identity_id, layout::layout, pb};
 use crate::session::{Roster, Source, Support};
 
 impl From<&Roster> for pb::Opened {

@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    fields::{digest, text_for_logs},
+    fields::{digest, identity_id, text_for_logs},
     pb::{
         self, consumer_message::Message as FromConsumer, producer_message::Message as FromProducer,
     },
-    peer::{Unreadable, fetch, identity_id, malformed, secret, slots},
+    peer::{Unreadable, fetch, malformed, secret, slots},
     reuse::chain,
     roster::roster,
 };
@@ -189,7 +189,7 @@ fn opening(open: pb::Open) -> Result<Opening, Failure> {
             ranks: open.ranks,
             consumer: open.consumer.unwrap_or_default().try_into().map_err(malformed)?,
         },
-        identity: identity_id(&open.identity)?,
+        identity: identity_id(&open.identity).map_err(malformed)?,
         sidecar: SidecarId(open.sidecar),
         heartbeat: Duration::from_millis(open.heartbeat_ms.into()),
         request_id: text_for_logs(&open.request_id).into(),

@@ -75,7 +75,7 @@ class Rolling(Reusing):
             rng, history = random.Random(seed), system
             for turn in itertools.cycle(range(TURNS)):
                 history = (history if turn else system) + new_prompt(20)
-                history += self.serve(history, rng)
+                history = history + self.serve(history, rng)
                 # The pause leaves the cores to an engine that is starting.
                 if stop.wait(0 if len(self._ready) == len(ROLES) else 1):
                     return
@@ -119,7 +119,7 @@ def test_no_request_fails_and_each_answer_is_its_own_engines(stage, way, version
         some()
     assert {end for key, end in ends().items() if key not in before} == {"loaded", "fetched"}
     fleet.wait_idle()
-    for prompt, answer, versions in fleet.served:
-        assert any(fleet.oracles[one].gave(prompt, answer) for one in versions)
-    assert not fleet.oracles[version - 1].gave(*fleet.served[-1][:2])
-    fleet.served.clear()
+    served, fleet.served = fleet.served, []
+    errors = [min(fleet.oracles[one].error(*asked) for one in had) for *asked, had in served]
+    assert max(errors) < 1e-3
+    assert fleet.oracles[version - 1].error(*served[-1][:2]) > 0.1

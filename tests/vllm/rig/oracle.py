@@ -11,11 +11,14 @@ class Oracle:
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def gave(self, prompt, answer):
-        """Whether each token of the answer is the likeliest, and as likely as it was reported."""
+        return self.error(prompt, answer) < 1e-3
+
+    def error(self, prompt, answer):
+        """How far any of the answer's logprobs is from its token's, or from the likeliest one's."""
         tokens = tokens_of(answer)
         with torch.inference_mode():
             logits = self._model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
         logprobs = logits.log_softmax(-1)
         reported = torch.tensor(answer["choices"][0]["logprobs"]["token_logprobs"])
         chosen, best = logprobs[range(len(tokens)), tokens], logprobs.max(-1).values
-        return all(torch.allclose(reported, one, rtol=0, atol=1e-3) for one in (chosen, best))
+        return max(float((reported - one).abs().max()) for one in (chosen, best))

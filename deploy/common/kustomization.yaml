@@ -10,5 +10,5 @@ configMapGenerator:
       - KVFERRY_PEER_ALLOW=10.0.0.0/8,fd00::/8
       - KVFERRY_DRAIN_TIMEOUT=30s
       - KVFERRY_LOG_FORMAT=json
-      # UCX listens on ports of its own, which a firewall must know.
+      # Only with KVFERRY_TRANSPORT=nixl does UCX listen, on ports that a firewall must then know.
       - UCX_TCP_PORT_RANGE=7410-7999

@@ -8,7 +8,7 @@ spec:
     matchLabels: {kvferry/peer: "true"}
   policyTypes: [Ingress]
   ingress:
-    # Peers reach every port. Besides the sidecars and UCX, that is for SGLang's bootstrap, for
+    # Peers reach every port. Besides the sidecars, that is for SGLang's bootstrap, for
     # llm-d's call from decode to prefill, and for NCCL, Gloo and Ray, which choose ports at random.
     - from:
         - podSelector:

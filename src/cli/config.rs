@@ -175,6 +175,9 @@ fn show(arg: &Arg, given: &ArgMatches) -> Option<String> {
     }
     let id = arg.get_id().as_str();
     let at = (given, id);
+    if let Ok(Some(is_on)) = given.try_get_one::<bool>(id) {
+        return Some(format!("{id} = {is_on}\n"));
+    }
     let raw = given.get_raw(id)?.map(|raw| match arg.is_ignore_case_set() {
         true => raw.to_string_lossy().to_lowercase(),
         false => raw.to_string_lossy().into(),

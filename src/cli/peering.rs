@@ -1,8 +1,9 @@
 //! The settings for reaching other sidecars, which `serve` and `doctor` share.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{anyhow, bail, ensure};
+use clap::{ArgAction, builder::BoolishValueParser};
 use ipnet::IpNet;
 
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
     session::Checksums,
     transport::{
         self, AllowList, Dialler, Mode, NixlBackend,
+        nixl::{self, Reach},
         tls::{Files, ServerName, Tls},
         topology::NicRule,
     },
@@ -75,13 +77,39 @@ pub struct Args {
     /// that the ticket names]
     #[arg(long, env = "KVFERRY_TLS_NAME", value_name = "NAME", value_parser = name)]
     tls_name: Option<ServerName<'static>>,
+    /// With TLS, lets `auto` use RDMA and multi-node NVLink, which are not encrypted
+    #[arg(long, env = "KVFERRY_TRUST_FABRIC", default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    trust_fabric: bool,
 }
+
+/// What is said when [`Args::avoids_fabric`].
+pub const AVOIDS_FABRIC: &str = "with TLS, pages between hosts go encrypted over tcp, and no RDMA \
+    device or multi-node NVLink is used; --trust-fabric would use them, unencrypted";
 
 fn name(text: &str) -> Result<ServerName<'static>, &'static str> {
     ServerName::try_from(text.to_owned()).map_err(|_| "write a DNS name, such as kvferry.internal")
 }
 
 impl Args {
+    /// Whether TLS keeps `auto` off every network but its own connections.
+    pub fn avoids_fabric(&self) -> bool {
+        self.transport == Mode::Auto && self.tls_cert.is_some() && !self.trust_fabric
+    }
+
+    pub fn allows(&self, peer: IpAddr) -> bool {
+        AllowList(self.peer_allow.clone()).allows(peer)
+    }
+
+    /// Holds NIXL to what these settings allow. Call it before any thread is started.
+    pub fn confine_nixl(&self, listen: &[IpAddr]) {
+        let reach = match self.transport {
+            Mode::Nixl => Reach::Tcp(listen.iter().map(IpAddr::to_canonical).collect()),
+            _ if self.avoids_fabric() => Reach::Host,
+            _ => Reach::Fabric,
+        };
+        nixl::prepare_environment(self.transport, self.nixl_backend, reach);
+    }
+
     pub fn settings(&self, advertise: Address, lease: Timing) -> anyhow::Result<Settings> {
         ensure!(
             self.staging_size >= Staging::MIN_BYTES,

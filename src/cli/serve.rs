@@ -26,7 +26,10 @@ use crate::{
     handoff::{self, Address, Timing},
     memory::cuda,
     node::{Node, Settings},
-    transport::{Mode, nixl, tls::Tls},
+    transport::{
+        nixl::{self, Exposure},
+        tls::Tls,
+    },
     values,
 };
 
@@ -126,6 +129,21 @@ fn warn_of_loopback(given: &[String], listeners: &[TcpListener], settings: &Sett
     }
 }
 
+fn log_exposure(node: &Node, peering: &peering::Args) {
+    let agent = node.describe_transports().nixl;
+    if peering.avoids_fabric() {
+        tracing::info!("{}", peering::AVOIDS_FABRIC);
+    } else if node.settings().dialler.tls.is_some() && agent.is_ok() {
+        tracing::warn!("TLS does not cover what NIXL carries; --transport tcp encrypts every byte");
+    }
+    for exposure in agent.into_iter().flat_map(|agent| agent.exposure) {
+        match exposure {
+            Exposure::Ports(_) | Exposure::NoTcp => tracing::warn!("{exposure}"),
+            Exposure::Rdma(_) => tracing::info!("{exposure}"),
+        }
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let most = handoff::limits::ADDRESSES;
     ensure!(
@@ -140,9 +158,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         false => args.advertise.clone(),
     };
     cuda::configure(cuda::Options { copier: args.gpu_copy, stall: args.peering.stall_timeout });
-    // Before any thread is started.
-    let is_on_loopback = locals.iter().all(|local| local.ip().is_loopback());
-    nixl::prepare_environment(is_on_loopback, args.peering.transport == Mode::Rdma);
+    args.peering.confine_nixl(&locals.iter().map(SocketAddr::ip).collect::<Vec<_>>());
     limits::raise();
     logging::start(&args.logging, advertise.first().map(Address::to_string))?;
     log_queue::keep_libraries_from_blocking();
@@ -211,9 +227,7 @@ async fn serve(
     let node = Node::new(settings, Handle::current(), data)?;
     let advertise = list(node.settings().addresses());
     let tls = node.settings().dialler.tls.is_some();
-    if tls && node.describe_transports().nixl.is_ok() {
-        tracing::warn!("TLS does not cover what NIXL carries; --transport tcp encrypts every byte");
-    }
+    log_exposure(&node, &args.peering);
     start_monitor(node.clone(), http)?;
     let local = list(listeners.iter().flat_map(TcpListener::local_addr));
     let listeners = listeners.into_iter().map(tokio::net::TcpListener::from_std);

@@ -42,6 +42,8 @@ pub async fn run(Args { device }: Args) -> anyhow::Result<()> {
             "Running on tcp, without NIXL. {}.",
             why.replace("--nixl-library", "KVFERRY_NIXL_LIBRARY")
         );
+    } else {
+        say!("{}", super::nixl_exposure("loopback"));
     }
     let transport = if why_no_nixl.is_some() { "tcp" } else { "nixl" };
     let sidecar = SidecarSpec { transport: transport.into(), staging_bytes: None };

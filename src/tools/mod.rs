@@ -7,6 +7,14 @@ macro_rules! note {
     };
 }
 
+/// What is said before sidecars run with `--transport nixl`, whose own logs are not shown.
+fn nixl_exposure(interface: impl std::fmt::Display) -> String {
+    format!(
+        "While nixl runs, whoever reaches {interface} or this machine's RDMA fabric can read and \
+         write its sidecars' memory."
+    )
+}
+
 pub mod bench;
 pub mod demo;
 pub mod rig;

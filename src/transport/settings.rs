@@ -3,14 +3,14 @@
 use std::{fmt, path::PathBuf};
 
 use super::topology::NicRule;
-use crate::memory::cuda::Numa;
+use crate::{memory::cuda::Numa, session::Support};
 
-/// How bytes move between sidecars. A named transport is strict.
+/// How bytes move between sidecars.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
-    /// NIXL where it has a faster fabric than TCP, else tcp
+    /// NIXL where it has a faster fabric than TCP, else tcp; opens no port of NIXL's
     Auto,
-    /// NIXL, on whatever fabric UCX picks
+    /// NIXL, also over TCP, for which it opens unguarded ports on the interfaces of --listen
     Nixl,
     /// NIXL, and never over TCP: RDMA, or CUDA IPC or shared memory where those reach the peer
     Rdma,
@@ -21,6 +21,22 @@ pub enum Mode {
 impl Mode {
     pub fn allows_tcp(self) -> bool {
         matches!(self, Self::Auto | Self::Tcp)
+    }
+
+    /// The mode of a producer that declares this. `rdma_only` says that its NIXL has no TCP.
+    pub(super) fn of(support: Support) -> Self {
+        match (support.tcp, support.rdma_only) {
+            (true, true) => Self::Auto,
+            (true, false) => Self::Tcp,
+            (false, true) => Self::Rdma,
+            (false, false) => Self::Nixl,
+        }
+    }
+
+    /// Whether it uses the `tcp` transport with such a peer. `nixl` does with `auto`, whose NIXL has
+    /// no TCP to meet it on.
+    pub(super) fn streams_with(self, peer: Self) -> bool {
+        self.allows_tcp() || (self, peer) == (Self::Nixl, Self::Auto)
     }
 }
 

@@ -11,6 +11,20 @@ pub enum Unavailable {
     NotWanted,
     #[error("no pool has been attached on {0}")]
     NoPool(Device),
+    #[error(
+        "NIXL is not loaded, since the process had threads before its ports could be confined; \
+         start the sidecar without LD_PRELOAD"
+    )]
+    Unconfined,
+    /// It holds the variable and its value.
+    #[error(
+        "{0} leaves NIXL no fabric, and only --transport nixl lets it use TCP; unset that variable"
+    )]
+    OnlyTcp(String),
+    #[error(
+        "libfabric is not loaded, since TLS cannot encrypt its fabric; add --trust-fabric to use it"
+    )]
+    Untrusted,
     /// The file is not there, or is not NIXL.
     #[error(
         "NIXL cannot be loaded from {} ({why}); install it with `pip install --no-deps nixl-cu12` \
@@ -46,7 +60,8 @@ pub enum Unavailable {
     #[error("{why}")]
     Tried { why: String, has_loaded: bool },
     #[error(
-        "UCX cannot start ({0}); check UCX_TLS and UCX_NET_DEVICES against this machine's devices"
+        "UCX cannot start ({0}); check UCX_TLS and UCX_NET_DEVICES against this machine's devices, \
+         of which TCP may use only those of --listen, and only under --transport nixl"
     )]
     Ucx(String),
     #[error(

@@ -69,8 +69,7 @@ class Host(_Namespace):
         self.index, self.ip = index, _ip("front", index)
         self._barred_ports = itertools.cycle(range(2000, 7000, _PORTS_PER_TURN))
         #: For a sidecar on this host.
-        self.flags = {"prefix": self.prefix, "listen": f"{self.ip}:{PORT}", "peer_allow": NETWORK}
-        self.flags["env"] = {"UCX_NET_DEVICES": "fabric"}
+        self.flags = self.listening_on(["front"])
         inside = ["ip link set lo up"]
         for link in network.links:
             network.run(
@@ -91,8 +90,15 @@ class Host(_Namespace):
         return f"{_ip(link, self.index)}:{PORT}"
 
     def listening_on(self, links):
-        """`flags`, for a sidecar with an address on each of these links."""
-        return self.flags | {"listen": [self.address(link) for link in links]}
+        """`flags`, for a sidecar that peers reach on each of these links, and UCX on its own."""
+        return {
+            "prefix": self.prefix,
+            # UCX may use only an interface that the sidecar listens on.
+            "listen": [self.address(link) for link in dict.fromkeys([*links, "fabric"])],
+            "advertise": [self.address(link) for link in links],
+            "peer_allow": NETWORK,
+            "env": {"UCX_NET_DEVICES": "fabric"},
+        }
 
     def port(self, link):
         """The namespace of the switches, and the name there of this host's port on one."""

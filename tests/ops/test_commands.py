@@ -81,14 +81,16 @@ def test_doctor_ends_with_a_real_transfer_even_where_only_dev_shm_is_writable():
     assert "between machines its limit is" in transfer["found"]
 
 
-@pytest.mark.parametrize("transport", ["tcp", "nixl"])
-def test_doctor_names_the_path_that_a_load_takes(cluster, transport):
+@pytest.mark.parametrize(
+    ("transport", "ours"), [("tcp", "auto"), ("nixl", "auto"), ("auto", "auto"), ("nixl", "nixl")]
+)
+def test_doctor_names_the_path_that_a_load_takes(cluster, transport, ours):
     producer = cluster.attach(cluster.sidecar(transport=transport), "kv_producer")
-    findings = doctor("--peer", producer.address)
+    findings = doctor("--peer", producer.address, "--transport", ours)
     assert {"nixl", "ucx", "rdma", "driver", "gpudirect", "memlock"} <= findings.keys()
     assert findings["nixl"]["found"].endswith("libnixl_capi.so")
-    assert "tcp/lo" in findings["ucx"]["found"]
-    consumer = cluster.attach(cluster.sidecar(), "kv_consumer")
+    assert ("tcp/lo" in findings["ucx"]["found"]) == (ours == "nixl")
+    consumer = cluster.attach(cluster.sidecar(transport=ours), "kv_consumer")
     outcome = Handoff(producer, consumer, 16).offer().load().result(30)
     assert findings["path"]["found"].endswith(f"{outcome.transport} over {outcome.fabric}")
 

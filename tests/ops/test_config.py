@@ -104,9 +104,24 @@ def test_printed_settings_read_back_the_same(settings, tmp_path):
     assert kvferry("serve", "--print-config", env=env).stdout == shown
 
 
+@pytest.mark.parametrize(
+    ("line", "flags", "env", "shown"),
+    [
+        ("", [], {}, "false"),
+        ("", ["--trust-fabric"], {}, "true"),
+        ("", [], {"KVFERRY_TRUST_FABRIC": "1"}, "true"),
+        ("trust_fabric = true", [], {}, "true"),
+        ("trust_fabric = true", ["--trust-fabric=false"], {}, "false"),
+        ("trust_fabric = true", [], {"KVFERRY_TRUST_FABRIC": "no"}, "false"),
+    ],
+)
+def test_a_switch_is_a_flag_a_variable_and_a_key(settings, line, flags, env, shown):
+    assert f"trust_fabric = {shown}\n" in settings(f"{CLEAN}\n{line}", *flags, **env).stdout
+
+
 def test_every_flag_has_its_variable_and_is_in_the_manual():
     text, manual = kvferry("serve", "--help").stdout, (ROOT / "docs/configuration.md").read_text()
-    flags = re.findall(r"^ +--([a-z-]+) <", text, re.M)
+    flags = re.findall(r"^ +--([a-z-]+) \[?<", text, re.M)
     assert len(flags) > 15
     for flag in flags:
         assert f"KVFERRY_{flag.upper().replace('-', '_')}=" in text

@@ -36,14 +36,15 @@ def tc(arguments):
     subprocess.run(["tc", "qdisc", *arguments.split()], check=True)
 
 
-def start(cluster, device, transport="rdma", tls="", devices="", env=None):
+def start(cluster, device, transport="rdma", tls="", devices="", env=None, **flags):
     # Left to itself, UCX would join two sidecars of one machine by shared memory.
     env = {
         "UCX_TLS": f"rc_verbs,ud_verbs{tls}",
         "UCX_NET_DEVICES": f"rxe{device}:1{devices}",
         **(env or {}),
     }
-    return cluster.sidecar(transport=transport, env=env, staging_size="4MiB", stall_timeout="30s")
+    flags |= {"staging_size": "4MiB", "stall_timeout": "30s"}
+    return cluster.sidecar(transport=transport, env=env, **flags)
 
 
 def load_over_rdma(producer, consumer, device=1, fabric="rdma", tokens=TOKENS):

@@ -6,6 +6,8 @@ import time
 import traceback
 
 from harness import Cluster, Handoff
+from harness.pki import Authority
+from harness.ports import hosts_of, listening
 from rdma import gpus, libraries
 from rdma.cable import (
     TOKENS,
@@ -17,6 +19,8 @@ from rdma.cable import (
     until,
     wire_bytes,
 )
+
+EVERYTHING = {"UCX_TLS": "all", "UCX_NET_DEVICES": "all"}
 
 
 def stop_a_read_in_flight(producer, consumer):
@@ -88,6 +92,54 @@ def auto_names_the_fabric_that_carried_the_bytes(cluster, *_):
     load_over_rdma(cluster.attach(first, "kv_producer"), cluster.attach(second, "kv_consumer"))
 
 
+def ports():
+    return set(listening(lambda command: subprocess.check_output(command.split(), text=True)))
+
+
+def has_opened_a_device(sidecar):
+    return "/dev/infiniband" in subprocess.getoutput(f"ls -l /proc/{sidecar.pid}/fd")
+
+
+def auto_has_rdma_and_no_port_but_its_own(cluster, *_):
+    before = ports()
+    ends = [start(cluster, device, "auto", ",tcp", ",lo,wire0,wire1") for device in (0, 1)]
+    load_over_rdma(cluster.attach(ends[0], "kv_producer"), cluster.attach(ends[1], "kv_consumer"))
+    ends.append(start(cluster, 0, "auto", env=EVERYTHING))
+    assert ports() - before == {sidecar.address for sidecar in ends}, ports()
+    assert "RDMA devices (rxe0:1 rxe1:1)" in ends[2].log()
+
+
+def nixl_has_rdma_and_ports_only_on_the_interface_of_listen(cluster, *_):
+    before = ports()
+    env = {"UCX_TLS": "^sm", "UCX_NET_DEVICES": "all"}
+    with gpus.stand_in() as rig:
+        sidecar = gpus.start(rig, "nixl", env=env, gpu_nics="0=rxe1")
+        rig.rank(sidecar, "kv_producer", 1)
+        assert hosts_of(ports() - before) == {"127.0.0.1"}, ports()
+        assert "RDMA devices (rxe0:1 rxe1:1)" in sidecar.log()
+        assert 'nics="rxe1:1"' in sidecar.log()
+
+
+def with_tls_auto_opens_no_device_unless_the_fabric_is_trusted(cluster, *_):
+    identity = Authority(cluster.folder).issue()
+    wary = start(cluster, 0, "auto", env=EVERYTHING, **identity)
+    trusting = [start(cluster, n, "auto", trust_fabric="true", **identity) for n in (0, 1)]
+    assert [has_opened_a_device(one) for one in (wary, *trusting)] == [False, True, True]
+    assert wary.status()["nixl"] == "available" and "--trust-fabric" in wary.log()
+    before = wire_bytes("wire0") + wire_bytes("wire1")
+    for source, target in [(wary, trusting[1]), (trusting[1], wary)]:
+        ranks = cluster.attach(source, "kv_producer"), cluster.attach(target, "kv_consumer")
+        handoff = Handoff(*ranks, TOKENS).offer()
+        assert handoff.check_loaded(handoff.load(), 120).transport == "tcp"
+    assert wire_bytes("wire0") + wire_bytes("wire1") - before < handoff.expected.nbytes / 10
+    assert not has_opened_a_device(wary)
+    load_over_rdma(*map(cluster.attach, trusting, ("kv_producer", "kv_consumer")))
+
+    strict = cluster.attach(start(cluster, 1, "rdma", **identity), "kv_consumer")
+    outcome = Handoff(cluster.attach(wary, "kv_producer"), strict, 100).offer().load().result(120)
+    assert outcome.reason == "transport_error" and "--trust-fabric" in outcome.message, outcome
+
+
 def rdma_refuses_a_peer_that_only_tcp_reaches(cluster, *_):
     plain = cluster.sidecar(transport="nixl", env={"UCX_TLS": "tcp"}, staging_size="4MiB")
     handoff = Handoff(
@@ -113,7 +165,9 @@ def other_releases_of_rdma_core_carry_a_load(cluster, *_):
 
 def libfabric_says_that_nixl_does_not_drive_verbs(cluster, *_):
     options = libraries.libfabric(FI_PROVIDER="verbs")
-    message = cluster.sidecar(**options, staging_size="4MiB").status()["nixl"]
+    message = cluster.sidecar(
+        **options, transport="nixl", staging_size="4MiB", start=False
+    ).refusal()
     assert "No network devices found" in message and "efa and cxi" in message, message
 
 
@@ -174,6 +228,9 @@ SCENARIOS = [
     a_cancel_with_a_read_in_flight_writes_nothing_late,
     a_killed_peer_ends_its_load_and_its_successor_is_used,
     auto_names_the_fabric_that_carried_the_bytes,
+    auto_has_rdma_and_no_port_but_its_own,
+    nixl_has_rdma_and_ports_only_on_the_interface_of_listen,
+    with_tls_auto_opens_no_device_unless_the_fabric_is_trusted,
     rdma_refuses_a_peer_that_only_tcp_reaches,
     other_releases_of_rdma_core_carry_a_load,
     libfabric_says_that_nixl_does_not_drive_verbs,

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness import Handoff, wait_for
+from harness.network import LINKS
+from harness.ports import Recorder, hosts_of, listening
 from rdma import libraries
 
 
@@ -52,7 +54,6 @@ def test_the_successor_of_a_killed_sidecar_is_used(cluster, libfabric, end):
 def test_unequal_backends_use_tcp_under_auto_and_otherwise_fail_by_name(cluster, libfabric, step):
     def ranks(transport):
         ends = [cluster.sidecar(transport=transport, **one) for one in (libfabric, {})][::step]
-        assert all(sidecar.status()["nixl"] == "available" for sidecar in ends)
         return cluster.attach(ends[0], "kv_producer"), cluster.attach(ends[1], "kv_consumer")
 
     assert load(*ranks("auto")).transport == "tcp"
@@ -63,7 +64,30 @@ def test_unequal_backends_use_tcp_under_auto_and_otherwise_fail_by_name(cluster,
 
 def test_rdma_refuses_a_provider_that_is_tcp(cluster, libfabric):
     message = cluster.sidecar(transport="rdma", start=False, **libfabric).refusal()
-    assert "would go over TCP" in message and "tcp/libfabric" in message
+    assert "would go over TCP" in message and "FI_PROVIDER=tcp" in message
+
+
+@pytest.mark.parametrize("providers", ["", "tcp", "sockets,efa", "^efa"])
+def test_auto_lets_no_provider_open_a_port(cluster, libfabric, tmp_path, providers):
+    (host,), recorder = cluster.network(1).hosts, Recorder(tmp_path)
+    shims = f"{recorder.env['LD_PRELOAD']}:{libfabric['env']['LD_PRELOAD']}"
+    env = libfabric["env"] | recorder.env | {"FI_PROVIDER": providers, "LD_PRELOAD": shims}
+    flags = {"prefix": host.prefix, "listen": host.address("front"), "env": env}
+    sidecar = cluster.sidecar(**libfabric | flags)
+    assert listening(host.run) == [sidecar.address]
+    assert list(recorder.by_process().values()) == [{host.ip}]
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_under_nixl_a_provider_takes_the_interface_of_listen(cluster, tmp_path, link):
+    (host,), recorder = cluster.network(1).hosts, Recorder(tmp_path)
+    (other,) = set(LINKS) - {link}
+    options = libraries.libfabric(FI_PROVIDER="sockets", FI_SOCKETS_IFACE=other, **recorder.env)
+    flags = {"prefix": host.prefix, "listen": host.address(link), "staging_size": "4MiB"}
+    sidecar = cluster.sidecar(transport="nixl", **options | flags)
+    (address,) = hosts_of([sidecar.address])
+    assert hosts_of(listening(host.run)) == recorder.hosts() == {address}
+    assert f"ports of its own at {address}, " in sidecar.log()
 
 
 def test_a_libfabric_that_is_too_old_is_named_with_the_version_that_it_lacks(cluster, libfabric):
@@ -74,4 +98,4 @@ def test_a_libfabric_that_is_too_old_is_named_with_the_version_that_it_lacks(clu
 
 def test_a_provider_that_cannot_start_gives_its_cause(cluster):
     options = libraries.libfabric(FI_PROVIDER="tcp", FI_TCP_IFACE="lo")
-    assert "fi_enable failed" in cluster.sidecar(**options).status()["nixl"]
+    assert "fi_enable failed" in cluster.sidecar(transport="nixl", start=False, **options).refusal()

@@ -131,7 +131,7 @@ def test_a_dead_address_of_a_name_is_passed_over(cluster, tmp_path, dead, place)
     assert nobody.ip in near.run("getent ahostsv4 prefill.test")
     # A dial that waited for the dead address would hold the load for as long as this.
     flags = {"transport": "tcp", "stall_timeout": "10m"}
-    source = cluster.sidecar(advertise=f"prefill.test:{PORT}", **far.flags | flags)
+    source = cluster.sidecar(**far.flags | flags | {"advertise": f"prefill.test:{PORT}"})
     sidecar = cluster.sidecar(**near.flags | flags)
     ranks = cluster.attach(source, "kv_producer"), cluster.attach(sidecar, "kv_consumer")
     handoff = Handoff(*ranks, 2000).offered()

@@ -67,7 +67,10 @@ def test_a_port_range_that_is_too_small_to_start_in_is_named(cluster):
     (host,) = cluster.network(1).hosts
     message = cluster.sidecar(**on(host, 2, "nixl"), start=False).refusal()
     assert "UCX_TCP_PORT_RANGE=9000-9001" in message
-    assert "UCX_TCP_PORT_RANGE" in cluster.sidecar(**on(host, 2, "auto")).status()["nixl"]
+    # It takes no port under `auto`, so the range does not matter.
+    flags = on(host, 2, "auto")
+    del flags["env"]["UCX_TLS"]
+    assert cluster.sidecar(**flags).status()["nixl"] == "available"
 
 
 def test_a_producer_for_whom_no_port_is_left_is_named_and_others_go_on(cluster):

@@ -6,7 +6,17 @@ mod gpus;
 mod machine;
 mod transfer;
 
-use std::{env, io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    env,
+    io::Write,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
+    path::PathBuf,
+    process::ExitCode,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
 
 use self::{
     finding::{Finding, Verdict, ok},
@@ -31,6 +41,10 @@ pub struct Args {
     /// Also check the path to this sidecar; repeatable
     #[arg(long, value_name = "HOST:PORT", value_parser = values::address)]
     peer: Vec<Address>,
+    /// The sidecar's addresses, whose interfaces --transport nixl may use; none is listened on
+    /// [default: loopback, and those that lead to each --peer]
+    #[arg(long, env = "KVFERRY_LISTEN", value_name = "HOST:PORT", value_delimiter = ',', value_parser = values::endpoint)]
+    listen: Vec<String>,
     /// Leave out the transfers, which take some seconds, and five CUDA contexts on each GPU in turn
     #[arg(long)]
     no_transfer: bool,
@@ -48,7 +62,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mode = args.peering.transport;
     // Before the sidecar's own tuning is added to the environment.
     let (about, has_own_tls) = (about(&args.peering), env::var_os("UCX_TLS").is_some());
-    nixl::prepare_environment(false, mode == Mode::Rdma);
+    let listen = if mode == Mode::Nixl { addresses(&args)? } else { Vec::new() };
+    args.peering.confine_nixl(&listen);
     limits::raise();
     // This node listens nowhere and has no leases.
     let nowhere = "doctor.invalid:1".parse()?;
@@ -61,6 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let machine = Machine::read();
     let mut report = Report { findings: Vec::new(), is_json: args.json };
     report.add(check_nixl(&args.peering, &node, &machine));
+    report.add(check_exposure(&args.peering, &node));
     report.add(machine.findings(mode, args.peering.staging_size));
     report.add(about);
     report.add([container::check(machine.gpus())]);
@@ -82,7 +98,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     for address in &args.peer {
         report.add(match &node {
-            Ok(node) => runtime.block_on(check_peer(node, address, &machine)),
+            Ok(node) => runtime.block_on(check_peer(node, address, &machine, &args.peering)),
             Err(_) => {
                 vec![Verdict::Fail.of("peer", format!("{address} was not tried"), "mend the above")]
             }
@@ -90,14 +106,40 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     if node.is_ok() && !args.no_transfer {
         let devices = gpus.iter().map(Some).chain(gpus.is_empty().then_some(None));
-        report.add(
-            devices.map(|gpu| runtime.block_on(transfer::check(&args.peering, gpu, has_own_tls))),
-        );
+        report.add(devices.map(|gpu| {
+            runtime.block_on(transfer::check(&args.peering, gpu, has_own_tls, interfaces))
+        }));
     }
     if args.json {
         print(&(serde_json::to_string_pretty(&report.findings)? + "\n"));
     }
     nixl::exit_now(report.findings.iter().any(|finding| finding.verdict == Verdict::Fail).into())
+}
+
+/// Where the sidecar listens, or else where one would that loads from these peers.
+fn addresses(args: &Args) -> anyhow::Result<Vec<IpAddr>> {
+    if !args.listen.is_empty() {
+        let resolve = |endpoint: &String| {
+            let first = endpoint.to_socket_addrs().ok().and_then(|mut all| all.next());
+            let wrong =
+                || format!("cannot resolve {endpoint:?}; give --listen this machine's address");
+            first.map(|address| address.ip()).with_context(wrong)
+        };
+        return args.listen.iter().map(resolve).collect();
+    }
+    // Connecting a datagram socket only asks the kernel for a route.
+    let source = |peer: SocketAddr| {
+        let any: IpAddr = if peer.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
+    };
+    let peers = args.peer.iter().flat_map(|peer| peer.to_string().to_socket_addrs()).flatten();
+    let peers = peers.filter(|peer| args.peering.allows(peer.ip()));
+    Ok(peers.filter_map(source).chain([Ipv4Addr::LOCALHOST.into()]).collect())
 }
 
 /// Text is printed as it is found, so that a check that hangs or crashes loses none before it.
@@ -170,13 +212,31 @@ fn check_nixl(
     let library = ok("nixl", nixl::find(args.nixl_library.as_deref()).display().to_string());
     let broken = severity(args.transport);
     match agent {
+        Ok(agent) if args.avoids_fabric() => vec![library, ok("ucx", agent.interfaces.join(" "))],
         Ok(agent) => vec![library, machine.backend(&agent)],
         Err((_, why)) if !why.has_loaded() => vec![broken.explained("nixl", &why.to_string())],
         Err((message, _)) => vec![library, broken.explained(args.nixl_backend.name(), &message)],
     }
 }
 
-async fn check_peer(node: &Node, address: &Address, machine: &Machine) -> Vec<Finding> {
+fn check_exposure(args: &peering::Args, node: &Result<Arc<Node>, StartError>) -> Vec<Finding> {
+    let Ok(node) = node else { return Vec::new() };
+    let exposure = node.describe_transports().nixl.map_or(Vec::new(), |agent| agent.exposure);
+    if args.avoids_fabric() {
+        vec![Verdict::Note.explained("exposure", peering::AVOIDS_FABRIC)]
+    } else if exposure.is_empty() {
+        vec![ok("exposure", "NIXL opens no port and no RDMA device")]
+    } else {
+        exposure.iter().map(|one| Verdict::Note.explained("exposure", &one.to_string())).collect()
+    }
+}
+
+async fn check_peer(
+    node: &Node,
+    address: &Address,
+    machine: &Machine,
+    args: &peering::Args,
+) -> Vec<Finding> {
     let failed = |check, failure: Failure| Verdict::Fail.explained(check, &failure.to_string());
     let survey = match node.survey(address).await {
         Ok(survey) => survey,
@@ -194,10 +254,11 @@ async fn check_peer(node: &Node, address: &Address, machine: &Machine) -> Vec<Fi
     };
     let path = match survey.route {
         Err(failure) => failed("path", failure),
-        Ok(route) if !route.fabric.is_fast() && machine.has_rdma() => Verdict::Warn.of(
+        Ok(route) if !route.fabric.is_fast() && machine.has_rdma() && !args.avoids_fabric() => Verdict::Warn.of(
             "path",
             format!("host pages from {address} would go by {route}, though there is RDMA here"),
-            "run doctor there too; both need --transport auto or rdma, and ports on one fabric",
+            "run doctor there too; both need --transport auto or rdma, ports on one fabric, and with TLS \
+             --trust-fabric",
         ),
         Ok(route) => ok("path", format!("host pages from {address} would go by {route}")),
     };

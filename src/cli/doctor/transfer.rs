@@ -9,9 +9,11 @@ use super::{
 use crate::{
     cli::peering,
     client::{Dense, Order, PoolKind},
+    session::Fabric,
     tools::rig::{EngineSpec, Loaded, Prompts, SidecarSpec, Worker, show_size},
     transport::{
         Mode, NixlBackend,
+        nixl::devices_on,
         topology::{Nic, Topology},
     },
 };
@@ -31,10 +33,23 @@ const POOL: Dense = Dense {
 const STAGING_ON_GPU: u64 = 256 << 20;
 const STAGING_ON_HOST: u64 = 32 << 20;
 
-/// With no GPU, it moves host pages. `has_own_tls` says that the user has set `UCX_TLS`.
-pub(super) async fn check(args: &peering::Args, gpu: Option<&Gpu>, has_own_tls: bool) -> Finding {
+/// With no GPU, it moves host pages. `has_own_tls` says that the user has set `UCX_TLS`, and
+/// `interfaces` are those that doctor's own NIXL has opened.
+pub(super) async fn check(
+    args: &peering::Args,
+    gpu: Option<&Gpu>,
+    has_own_tls: bool,
+    interfaces: &[String],
+) -> Finding {
     let name = gpu.map_or("host".into(), |gpu| format!("GPU {}", gpu.place.ordinal));
-    let (load, bytes) = match hand_off(args, gpu, &variables(args, gpu, has_own_tls)).await {
+    let mut variables = variables(args, gpu, has_own_tls);
+    if args.transport == Mode::Nixl && !devices_on(Fabric::Tcp, interfaces).is_empty() {
+        // They listen on loopback, and would inherit what confines doctor to other interfaces.
+        let devices = [devices_on(Fabric::Rdma, interfaces), vec!["lo".into()]].concat();
+        variables.push(("UCX_NET_DEVICES", devices.join(",").into()));
+        variables.push(("UCX_TCP_AF_PRIO", "inet".into()));
+    }
+    let (load, bytes) = match hand_off(args, gpu, &variables).await {
         Ok(moved) => moved,
         Err(error) => return Verdict::Fail.explained("transfer", &format!("{name}: {error:#}")),
     };
@@ -68,8 +83,7 @@ fn variables(
         variables.push(("TMPDIR", "/dev/shm".into()));
     }
     if !has_own_tls {
-        let tcp = if args.transport == Mode::Rdma { ",tcp" } else { "" };
-        variables.push(("UCX_TLS", format!("^sm,cuda_ipc{tcp}").into()));
+        variables.push(("UCX_TLS", "^sm,cuda_ipc".into()));
     }
     let mut rule = "auto".into();
     if let Some(Gpu { place, assignment, .. }) = gpu {
@@ -100,8 +114,9 @@ async fn hand_off(
     let num_blocks = (staging / 2 / POOL.bytes()).max(1) as u32;
     let engine =
         Some(EngineSpec { device, dense: Dense { num_blocks, ..POOL }, requests: 1, reuse: false });
-    let sidecar =
-        SidecarSpec { transport: args.transport.to_string(), staging_bytes: Some(staging) };
+    // These sidecars have no TLS to keep them off the fabric.
+    let transport = if args.avoids_fabric() { Mode::Tcp } else { args.transport };
+    let sidecar = SidecarSpec { transport: transport.to_string(), staging_bytes: Some(staging) };
     let prefill = Worker::local_with("the producer", variables).await?;
     let decode = Worker::local_with("the consumer", variables).await?;
     let (producer, consumer) = tokio::try_join!(

@@ -65,6 +65,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let workers = Sides { producer, consumer };
     let cases = args.sweep.cases(&transports(&args, &workers).await?, args.device)?;
     ensure_room(&args, &cases, &workers)?;
+    if cases.iter().any(|case| case.transport == Transport::Nixl) {
+        let towards = |address| format!("the interface that leads to {address}");
+        note!("{}", super::nixl_exposure(args.connect.as_ref().map_or("loopback".into(), towards)));
+    }
 
     let progress = Progress { is_live: io::stderr().is_terminal() };
     let mut trials = Vec::new();

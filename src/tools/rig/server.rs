@@ -14,7 +14,7 @@ use super::{
     sidecar::Network,
     worker::work,
 };
-use crate::transport::AllowList;
+use crate::{tools::nixl_exposure, transport::AllowList};
 
 /// Lets the last driver's sidecars stop before the next driver is turned away.
 const TIDYING: Duration = Duration::from_secs(5);
@@ -25,6 +25,7 @@ pub async fn serve(address: &str, allow: AllowList) -> anyhow::Result<()> {
         .with_context(|| format!("cannot listen on {address:?}; give --serve a free HOST:PORT"))?;
     note!("Serving on {} until interrupted.", listener.local_addr()?);
     note!("On the other machine, run `kvferry bench --connect HOST:PORT`.");
+    note!("{}", nixl_exposure("the interface that it connects to"));
     let turn = tokio::sync::Mutex::new(());
     let (admit, mut admitted) = mpsc::channel(1);
     let accept = async {

@@ -71,10 +71,13 @@ impl Sites {
     async fn answer(&mut self, request: Request) -> anyhow::Result<Value> {
         match request {
             Request::WhyNoNixl => {
-                let auto = SidecarSpec { transport: "auto".into(), staging_bytes: Some(1 << 20) };
-                let mut site = self.start(&auto, [None, None]).await?;
-                let nixl = site.sidecar.wait_for("a status", |_| true).await?.nixl;
-                Ok(json!((nixl != "available").then_some(nixl)))
+                let nixl = SidecarSpec { transport: "nixl".into(), staging_bytes: Some(1 << 20) };
+                let Err(error) = self.start(&nixl, [None, None]).await else {
+                    return Ok(Value::Null);
+                };
+                // Any other fault shows again when a sidecar is started without NIXL.
+                let said = format!("{error:#}");
+                Ok(json!(said.rsplit_once("cannot work: ").map_or(said.as_str(), |(_, why)| why)))
             }
             Request::Start { sidecar, producer, consumer } => {
                 let site = self.start(&sidecar, [producer, consumer]).await?;

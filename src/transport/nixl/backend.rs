@@ -40,7 +40,8 @@ impl Setup {
     fn ucx_settings(&self) -> Vec<(&'static str, String)> {
         let mut settings = vec![("num_workers", self.workers.to_string())];
         if self.is_inbox {
-            settings.push(("engine_config", "TLS=tcp".into()));
+            // NIXL drops the first of these if UCX_TLS is set.
+            settings.push(("engine_config", "TLS=tcp,SHM_DEVICES=".into()));
         }
         if !self.devices.is_empty() {
             // NIXL splits this at ", " and adds ":1" to each part. So the list goes as one part,

@@ -20,7 +20,7 @@ use nixl_sys::{
 };
 use tokio::sync::oneshot;
 
-use super::{backend::mem_type, library::Library, opening::Backends, ucx_log};
+use super::{backend::mem_type, library::Library, names::Names, opening::Backends, ucx_log};
 use crate::{
     handoff::{Failure, Reason},
     memory::{SlotPool, Staging},
@@ -50,7 +50,10 @@ const WRITE_PIECE_BYTES: usize = 1 << 20;
 #[derive(Debug, thiserror::Error)]
 pub(super) enum NixlFailure {
     /// UCX has no transport that reaches the peer.
-    #[error("NIXL cannot reach the peer: {0}; check UCX_TLS and UCX_NET_DEVICES at both ends")]
+    #[error(
+        "NIXL cannot reach the peer: {0}; both ends need RDMA on one fabric, or --transport nixl \
+         and --listen on one network, within UCX_TLS and UCX_NET_DEVICES"
+    )]
     NoEndpoint(NixlError),
     /// libfabric's greeting was not answered.
     #[error(
@@ -333,7 +336,8 @@ impl Driver {
             let (name, log) = ucx_log::capture(|| client.agent.load_remote_md(metadata));
             peer.devices = log.lanes().join(" ").into();
             self.endpoints += 1;
-            (name.map_err(NixlFailure::NoEndpoint)?, log.fabric(gpu_ends))
+            let can_emulate = Names::of_variable("UCX_PROTOS").allows("get/am/bcopy");
+            (name.map_err(NixlFailure::NoEndpoint)?, log.fabric(gpu_ends, can_emulate))
         };
         Ok(peer.loaded.insert((name, Endpoint { fabric, number: self.endpoints })).clone())
     }
@@ -422,7 +426,9 @@ impl Driver {
         let peer = self.peers.get(&target.slots.metadata);
         let devices = peer.map(|peer| peer.devices.clone()).unwrap_or_default();
         let fix = match self.library.backend {
-            NixlBackend::Ucx => "set UCX_NET_DEVICES at both ends to devices that reach each other",
+            NixlBackend::Ucx => {
+                "narrow --listen or UCX_NET_DEVICES at both ends to devices that reach each other"
+            }
             NixlBackend::Libfabric => "set FI_LOG_LEVEL=warn to see the provider's reason",
         };
         NixlFailure::Transfer { action, devices, error, fix }

@@ -10,7 +10,7 @@ use std::{
 
 use libloading::os::unix::{Library as Loaded, RTLD_LOCAL, RTLD_NOW};
 
-use super::{listeners, verbs};
+use super::verbs;
 use crate::transport::{settings::NixlBackend, unavailable::Unavailable};
 
 const NAME: &str = "libnixl_capi.so";
@@ -135,67 +135,6 @@ fn find_wheel() -> Option<PathBuf> {
         .flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)))
         .flat_map(|packages| WHEELS.map(|wheel| packages.join(wheel).join(NAME)))
         .find(|path| path.exists())
-}
-
-/// Tunes UCX through its variables, except those that the user has set. Does nothing, and says so,
-/// if the process already has a second thread.
-pub fn prepare_environment(is_on_loopback: bool, rdma_only: bool) {
-    let idle = format!("{}s", listeners::IDLE.as_secs());
-    let interval = format!("{}s", listeners::INTERVAL.as_secs());
-    let probes = listeners::PROBES.to_string();
-    let mut settings = vec![
-        ("UCX_TCP_KEEPIDLE", idle.as_str()),
-        ("UCX_TCP_KEEPINTVL", &interval),
-        ("UCX_TCP_KEEPCNT", &probes),
-        // UCX's emulated reads and writes are slow, and abort the process that answers one if its
-        // sender has died meanwhile.
-        ("UCX_PROTOS", "^get/am/bcopy,put/am/bcopy"),
-        // UCX would otherwise allocate these by the hundred, for each worker.
-        ("UCX_TCP_TX_BUFS_GROW", "4"),
-        ("UCX_TCP_RX_BUFS_GROW", "4"),
-        // A blocking connect to a dead peer would hold up every other peer's transfers.
-        ("UCX_TCP_CONN_NB", "y"),
-        ("UCX_LOG_FILE", "stderr"),
-        // These tables bypass the log handler, and would appear whenever we ask UCX for its fabric.
-        ("UCX_PROTO_INFO", "n"),
-        ("UCX_PRINT_TRANSPORT_TABLES", "n"),
-        ("UCX_WARN_UNUSED_ENV_VARS", "n"),
-        // UCX would otherwise take over SIGHUP, and freeze on a fault instead of exiting.
-        ("UCX_DEBUG_SIGNO", "0"),
-        ("UCX_HANDLE_ERRORS", "none"),
-    ];
-    if !Path::new("/sys/module/efa").exists() {
-        // With the system's verbs providers installed, this module loads a second libnl and crashes.
-        settings.push(("UCX_MODULES", "^efa"));
-    }
-    if !verbs::has_device() {
-        // TCP's keep-alive does not run while bytes are unacknowledged, and UCX's own would leave some
-        // for a quarter of an hour. RDMA has no other way to notice a dead peer, so there it stays.
-        settings.push(("UCX_KEEPALIVE_INTERVAL", "inf"));
-    }
-    if is_on_loopback && !verbs::has_device() {
-        // UCX listens on every device that it may use. A sidecar on loopback should stay there.
-        settings.push(("UCX_NET_DEVICES", "lo"));
-    }
-    if crate::memory::cuda::has_driver() {
-        settings.extend([
-            // The cache takes for host memory whatever UCX's hooks did not see allocated, and the
-            // hooks load only where the CUDA runtime is installed too. Ask the driver instead.
-            ("UCX_MEMTYPE_CACHE", "n"),
-            // Without NVLink, UCX would otherwise not read from another GPU of this machine.
-            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
-        ]);
-    }
-    if rdma_only {
-        settings.push(("UCX_TLS", "^tcp"));
-    }
-    if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
-        return tracing::warn!("UCX is not tuned, since the process already has threads");
-    }
-    for (name, value) in settings.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
-        // SAFETY: this is the only thread.
-        unsafe { env::set_var(name, value) };
-    }
 }
 
 /// Ends the process without running destructors, since NIXL's crash while its threads run.

@@ -1,11 +1,17 @@
-//! Makes the kernel close UCX's connections from hosts that have vanished.
+//! Finds the ports that NIXL opens, and makes the kernel close connections from vanished hosts.
 //!
 //! UCX sets no keep-alive on the TCP connections that it accepts, so those of a host that went away
 //! without a word would stay for good. Linux copies these options from a listener to what it accepts.
 
-use std::{collections::BTreeSet, fs, os::fd::BorrowedFd, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::{IpAddr, SocketAddr},
+    os::fd::BorrowedFd,
+    time::Duration,
+};
 
-use rustix::net::sockopt;
+use rustix::net::{getsockname, sockopt};
 
 /// UCX is told the same for the connections that it dials.
 pub(super) const IDLE: Duration = Duration::from_secs(4);
@@ -29,6 +35,14 @@ pub(super) fn with_keep_alive<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Runs a call, and also returns the addresses of the ports that appear meanwhile.
+pub(super) fn opened_by<T>(call: impl FnOnce() -> T) -> (T, BTreeSet<IpAddr>) {
+    let before = listeners();
+    let result = call();
+    let address = |fd: &i32| SocketAddr::try_from(getsockname(borrow(*fd)).ok()?).ok();
+    (result, listeners().difference(&before).filter_map(address).map(|one| one.ip()).collect())
+}
+
 fn listeners() -> BTreeSet<i32> {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let fds = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -37,6 +51,6 @@ fn listeners() -> BTreeSet<i32> {
 
 fn borrow(fd: i32) -> BorrowedFd<'static> {
     // SAFETY: another thread may close the descriptor or reuse its number. It is given only to calls
-    // on socket options, which then fail, or at worst turn on keep-alives for another socket.
+    // on a socket's options and name, which then fail, or at worst turn on keep-alives for another socket.
     unsafe { BorrowedFd::borrow_raw(fd) }
 }

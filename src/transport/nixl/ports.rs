@@ -17,6 +17,7 @@ use rustix::{
     net::{AddressFamily, SocketFlags, SocketType, bind, socket_with},
 };
 
+use super::names::Names;
 use crate::transport::unavailable::Unavailable;
 
 /// An abstract socket's name belongs to a network namespace, just as its ports do.
@@ -33,7 +34,9 @@ pub(super) struct Turn {
 pub(super) fn reserve(workers: usize) -> Result<Turn, Unavailable> {
     let Some(range) = range() else { return Ok(Turn { _lock: None }) };
     let turn = Turn { _lock: lock() };
-    for interface in if_addrs::get_if_addrs().unwrap_or_default() {
+    let devices = Names::of_variable("UCX_NET_DEVICES");
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    for interface in interfaces.into_iter().filter(|one| devices.allows(&one.name)) {
         let free = range.clone().filter(|port| !is_taken(interface.ip(), *port));
         let free = free.take(workers).count();
         if free < workers {

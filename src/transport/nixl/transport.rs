@@ -1,6 +1,9 @@
 //! The `nixl` transport: an agent for each device, and whether a peer is read from or writes to us.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
@@ -8,11 +11,15 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     agent::Agent,
-    fabric::{self, End},
+    environment,
+    exposure::Exposure,
+    fabric::{self, End, MACHINE},
     inbox::Inboxes,
     library::Library,
+    listeners,
     pull::{Lender, PullPath},
     push::{PushPath, Targets, Writer},
+    reach::Reach,
     slots::Held,
     trial,
     ucx_log::devices_on,
@@ -42,6 +49,10 @@ pub struct Nixl {
     backend: NixlBackend,
     gpu_nics: Vec<NicRule>,
     threads: DataThreads,
+    /// Whether TLS keeps it within this host.
+    is_within_host: bool,
+    /// Known once the host has been opened.
+    exposure: OnceLock<Vec<Exposure>>,
     /// Each of these is, or else says why there is none.
     library: Result<Library, Unavailable>,
     agents: RwLock<BTreeMap<Device, Result<Arc<Agent>, Unavailable>>>,
@@ -53,6 +64,8 @@ pub struct AgentView {
     pub interfaces: Vec<String>,
     /// Why a GPU's bytes pass through host slots, if they do.
     pub no_gpudirect: Option<Unavailable>,
+    /// What the host's agents have opened. A GPU's open no other device.
+    pub exposure: Vec<Exposure>,
 }
 
 impl Nixl {
@@ -60,10 +73,23 @@ impl Nixl {
         let Settings { mode, nixl_backend: backend, .. } = *settings;
         let library = match mode {
             Mode::Tcp => Err(Unavailable::NotWanted),
-            _ => trial::load(settings.nixl_library.as_deref(), backend),
+            _ => environment::reach()
+                .and_then(|_| trial::load(settings.nixl_library.as_deref(), backend)),
         };
         let gpu_nics = settings.gpu_nics.clone();
-        Self { sidecar, mode, backend, gpu_nics, threads, library, agents: RwLock::default() }
+        let is_within_host = matches!(environment::reach(), Ok(Reach::Host));
+        let (exposure, agents) = Default::default();
+        Self {
+            sidecar,
+            mode,
+            backend,
+            gpu_nics,
+            threads,
+            is_within_host,
+            exposure,
+            library,
+            agents,
+        }
     }
 
     pub fn view(&self, device: &Device) -> Result<AgentView, Unavailable> {
@@ -72,11 +98,12 @@ impl Nixl {
             library: agent.library().clone(),
             interfaces: agent.interfaces().to_vec(),
             no_gpudirect: agent.no_gpudirect().cloned(),
+            exposure: self.exposure.get().cloned().unwrap_or_default(),
         })
     }
 
     fn pushes(&self) -> bool {
-        self.mode != Mode::Rdma && self.backend == NixlBackend::Ucx
+        self.mode == Mode::Nixl && self.backend == NixlBackend::Ucx
     }
 
     fn agent(&self, device: &Device) -> Result<Arc<Agent>, Unavailable> {
@@ -90,6 +117,9 @@ impl Nixl {
         let (Device::Gpu(uuid), NixlBackend::Ucx) = (device, self.backend) else {
             return Ok(Vec::new());
         };
+        if self.is_within_host {
+            return Ok(Vec::new());
+        }
         let host = self.agent(&Device::Host);
         let opened = host.as_ref().map_or(&[][..], |host| host.interfaces());
         let topology = Topology::of_this_machine().among(&devices_on(Fabric::Rdma, opened));
@@ -142,23 +172,36 @@ impl Nixl {
                 self.backend
             )));
         }
-        // Our own TCP streams are faster than NIXL's, so NIXL over TCP is the last resort.
-        let has_tcp = self.mode.allows_tcp() && to.support.tcp;
-        let needs_fast = has_tcp || self.mode == Mode::Rdma || to.support.rdma_only;
+        // Only between two sidecars with `--transport nixl` does NIXL have TCP.
+        let needs_fast = self.mode != Mode::Nixl || to.support.rdma_only;
         if needs_fast && !agent.fabrics().any(Fabric::is_fast) {
             return Err(unsuitable("NIXL has nothing faster than TCP here, and no RDMA"));
         }
         let slots = to.slots.await.map_err(ConnectError::Broken)?;
-        let remote = agent.connect(slots).await?;
+        let has_rdma = agent.fabrics().any(|fabric| fabric == Fabric::Rdma);
+        let no_rdma_path = |detail: &str| {
+            let why = format!("no RDMA path reaches it{detail}");
+            // With an RDMA device here, it may only be that a link is down.
+            match (has_rdma, self.is_within_host) {
+                (true, _) => ConnectError::Unreachable(why),
+                (_, true) => unsuitable("with TLS, RDMA is used only if --trust-fabric is given"),
+                _ => ConnectError::Unsuitable(why),
+            }
+        };
+        if needs_fast && !has_rdma && slots.machine != *MACHINE {
+            return Err(no_rdma_path(", and it is on another machine"));
+        }
+        let remote = match agent.connect(slots).await {
+            Err(ConnectError::Unreachable(_)) if needs_fast && self.backend == NixlBackend::Ucx => {
+                return Err(no_rdma_path(
+                    ", nor shared memory (with TLS, its `auto` has RDMA only by --trust-fabric)",
+                ));
+            }
+            remote => remote?,
+        };
         let fabric = remote.fabric();
         if needs_fast && !fabric.is_fast() {
-            let why =
-                format!("no RDMA path reaches it, so NIXL's fabric would be {}", fabric.as_str());
-            // With an RDMA device here, it may only be that a link is down.
-            return Err(match agent.fabrics().any(|fabric| fabric == Fabric::Rdma) {
-                true => ConnectError::Unreachable(why),
-                false => ConnectError::Unsuitable(why),
-            });
+            return Err(no_rdma_path(&format!(", so NIXL's fabric would be {}", fabric.as_str())));
         }
         let threads = self.threads.clone();
         if fabric == Fabric::Tcp && self.backend == NixlBackend::Ucx {
@@ -205,12 +248,15 @@ impl Transport for Nixl {
 
     fn open_device(&self, staging: &Arc<DeviceStaging>) -> Result<(), StartError> {
         let device = &staging.device;
-        let agent = self.start_agent(staging);
+        let (agent, listening) = listeners::opened_by(|| self.start_agent(staging));
+        if let (Device::Host, Ok(agent)) = (device, &agent) {
+            self.exposure.set(Exposure::all(self.mode, agent.interfaces(), &listening)).ok();
+        }
         match (&agent, self.mode) {
             (Ok(_), _) | (_, Mode::Tcp) => {}
             (Err(why), Mode::Auto) => tracing::warn!(%device, "using tcp between sidecars: {why}"),
             // UCX does not start at all if TCP, which this mode forbids, was all that it had.
-            (Err(why @ Unavailable::Ucx(_)), mode @ Mode::Rdma) => {
+            (Err(why @ (Unavailable::Ucx(_) | Unavailable::OnlyTcp(_))), mode @ Mode::Rdma) => {
                 return Err(StartError::Unusable {
                     mode,
                     why: Unavailable::NoRdma(why.to_string()),
@@ -226,7 +272,7 @@ impl Transport for Nixl {
         let backend = self.agent(device).ok().map(|_| self.backend);
         support.nixl = backend == Some(NixlBackend::Ucx);
         support.libfabric = backend == Some(NixlBackend::Libfabric);
-        support.rdma_only = self.mode == Mode::Rdma;
+        support.rdma_only = matches!(self.mode, Mode::Auto | Mode::Rdma);
     }
 
     fn connect(&self, to: Destination) -> BoxFuture<'_, Result<Arc<dyn Endpoint>, ConnectError>> {

@@ -90,6 +90,9 @@ unsafe extern "C" fn handle(
     let line = CStr::from_bytes_until_nul(&buffer).map(CStr::to_string_lossy).unwrap_or_default();
     match level {
         _ if level > wanted => {}
+        // While it is captured, UCX ignores the setting that turns this off. Those for TCP are
+        // unused wherever there is no TCP.
+        _ if capturing && line.starts_with("unused environment variable") => {}
         LEVEL_ERROR | LEVEL_WARN => tracing::warn!(target: "ucx", "{line}"),
         _ => tracing::info!(target: "ucx", "{line}"),
     }
@@ -146,7 +149,8 @@ impl Log {
     }
 
     /// The fabric of reads on the endpoint that was made, between host or GPU memory at each end.
-    pub fn fabric(&self, gpu_ends: usize) -> Fabric {
+    /// `can_emulate` says that `UCX_PROTOS` lets messages stand in for reads.
+    pub fn fabric(&self, gpu_ends: usize, can_emulate: bool) -> Fabric {
         let (mut bulk, mut messages) = (Vec::new(), None);
         // ep 0x7f..: lane[1]:  4:cma/memory.0 md[4]  -> addr[4].md[4]/cma/sysdev[255] rma_bw#0
         for (lane, uses) in
@@ -155,6 +159,8 @@ impl Log {
             let Some(interface) = lane.splitn(3, ':').nth(2) else { continue };
             let fabric = fabric_of(interface);
             let reaches = match fabric {
+                // These two reach only memory that UCX has allocated, which slots are not.
+                _ if interface.starts_with("posix/") || interface.starts_with("sysv/") => false,
                 Fabric::Shm => gpu_ends == 0,
                 Fabric::CudaIpc => gpu_ends == 2,
                 Fabric::Rdma | Fabric::Tcp => true,
@@ -167,7 +173,10 @@ impl Log {
                 messages = Some(fabric);
             }
         }
-        // UCX takes its fastest lane, and with none for reads it emulates them with messages.
+        // UCX takes its fastest lane. Messages over shared memory may carry no page, which leaves TCP.
+        if messages == Some(Fabric::Shm) && !can_emulate {
+            messages = Some(Fabric::Tcp);
+        }
         bulk.into_iter().min().or(messages).unwrap_or(Fabric::Unknown)
     }
 }
@@ -210,11 +219,15 @@ mod tests {
     #[test]
     fn the_fabric_is_the_fastest_lane_that_reaches_the_memory() {
         let one_host = log(&[("tcp/lo", "am keepalive"), ("cma/memory", "rma_bw#0")]);
-        assert_eq!(one_host.fabric(0), Fabric::Shm);
-        assert_eq!(one_host.fabric(2), Fabric::Tcp);
+        assert_eq!(one_host.fabric(0, false), Fabric::Shm);
+        assert_eq!(one_host.fabric(2, false), Fabric::Tcp);
+        let no_tcp = log(&[("sysv/memory", "rma#0 am"), ("cuda_ipc/cuda", "rma_bw#0")]);
+        assert_eq!(no_tcp.fabric(2, false), Fabric::CudaIpc);
+        assert_eq!([no_tcp.fabric(0, false), no_tcp.fabric(1, false)], [Fabric::Tcp; 2]);
+        assert_eq!(no_tcp.fabric(1, true), Fabric::Shm);
         let gpus = log(&[("rc_mlx5/mlx5_0:1", "rma#0 am rma_bw#0"), ("cuda_ipc/cuda", "rma_bw#1")]);
-        assert_eq!(gpus.fabric(2), Fabric::CudaIpc);
-        assert_eq!(gpus.fabric(1), Fabric::Rdma);
+        assert_eq!(gpus.fabric(2, false), Fabric::CudaIpc);
+        assert_eq!(gpus.fabric(1, false), Fabric::Rdma);
     }
 
     #[test]
@@ -231,7 +244,7 @@ mod tests {
 
     #[test]
     fn lines_that_are_not_understood_never_pass_for_a_fast_fabric() {
-        assert_eq!(log(&[]).fabric(0), Fabric::Unknown);
-        assert_eq!(log(&[("new/thing", "am rma_bw#0")]).fabric(0), Fabric::Unknown);
+        assert_eq!(log(&[]).fabric(0, false), Fabric::Unknown);
+        assert_eq!(log(&[("new/thing", "am rma_bw#0")]).fabric(0, false), Fabric::Unknown);
     }
 }

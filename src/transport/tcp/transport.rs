@@ -53,12 +53,14 @@ impl Tcp {
     }
 
     async fn endpoint(&self, to: Destination) -> Result<Arc<dyn Endpoint>, ConnectError> {
-        if !self.mode.allows_tcp() {
+        let theirs = Mode::of(to.support);
+        if !self.mode.streams_with(theirs) {
             let why = format!("--transport {} rules tcp out here", self.mode);
             return Err(ConnectError::Unsuitable(why));
         }
-        if !to.support.tcp {
-            return Err(ConnectError::Unsuitable("--transport rules tcp out there".into()));
+        if !theirs.streams_with(self.mode) {
+            let why = format!("--transport {theirs} rules tcp out there");
+            return Err(ConnectError::Unsuitable(why));
         }
         // Each copy on a GPU has a delay of its own, so there a chunk fills a slot.
         let slot_bytes = to.staging.on_host.receive.slot_bytes();
@@ -117,7 +119,7 @@ impl Transport for Tcp {
         grants: Arc<dyn Grants>,
     ) -> BoxFuture<'_, Result<(), TransferError>> {
         Box::pin(async move {
-            if !self.mode.allows_tcp() {
+            if !self.mode.streams_with(Mode::Auto) {
                 return Err(Reason::TransportError.because("--transport rules tcp out").into());
             }
             let mut magic = [0; MAGIC.len()];

@@ -1,0 +1,86 @@
+//! The variables of NIXL, UCX and libfabric, which are set once, before any of them is loaded.
+
+use std::{env, fs, path::Path, sync::OnceLock};
+
+use super::{listeners, reach::Reach};
+use crate::transport::{
+    settings::{Mode, NixlBackend},
+    topology::{Nic, Topology},
+    unavailable::Unavailable,
+};
+
+/// What the environment holds NIXL to, or why it must not be loaded.
+static REACH: OnceLock<Result<Reach, Unavailable>> = OnceLock::new();
+
+pub(super) fn reach() -> Result<&'static Reach, Unavailable> {
+    REACH.get().ok_or(Unavailable::Unconfined)?.as_ref().map_err(Clone::clone)
+}
+
+/// Call it while the process has one thread. Otherwise NIXL is not loaded.
+pub fn prepare_environment(mode: Mode, backend: NixlBackend, reach: Reach) {
+    let tuning = tuning(mode);
+    if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        return;
+    }
+    // SAFETY: this is the only thread.
+    let set = |(name, value): (&str, String)| unsafe { env::set_var(name, value) };
+    tuning.into_iter().filter(|(name, _)| env::var_os(name).is_none()).for_each(set);
+    // An exporter that was meant for an engine's own NIXL would open a port here too.
+    set(("NIXL_TELEMETRY_ENABLE", "n".into()));
+    // NIXL needs a lane for messages that reports failures, and without TCP or RDMA only shared memory
+    // has one. All sidecars must agree: one without it can crash when one with it connects.
+    set(("UCX_MM_ERROR_HANDLING", "y".into()));
+    let confined = reach.variables(backend).map(|variables| variables.into_iter().for_each(set));
+    REACH.set(confined.map(|()| reach)).ok();
+}
+
+/// A variable that the user has set wins over each of these.
+fn tuning(mode: Mode) -> Vec<(&'static str, String)> {
+    let idle = format!("{}s", listeners::IDLE.as_secs());
+    let interval = format!("{}s", listeners::INTERVAL.as_secs());
+    let probes = listeners::PROBES.to_string();
+    let mut settings = vec![
+        ("UCX_TCP_KEEPIDLE", idle.as_str()),
+        ("UCX_TCP_KEEPINTVL", &interval),
+        ("UCX_TCP_KEEPCNT", &probes),
+        // UCX's emulated reads and writes are slow, and abort the process that answers one if its
+        // sender has died meanwhile.
+        ("UCX_PROTOS", "^get/am/bcopy,put/am/bcopy"),
+        // UCX would otherwise allocate these by the hundred, for each worker.
+        ("UCX_TCP_TX_BUFS_GROW", "4"),
+        ("UCX_TCP_RX_BUFS_GROW", "4"),
+        // A blocking connect to a dead peer would hold up every other peer's transfers.
+        ("UCX_TCP_CONN_NB", "y"),
+        ("UCX_LOG_FILE", "stderr"),
+        // These tables bypass the log handler, and would appear whenever we ask UCX for its fabric.
+        ("UCX_PROTO_INFO", "n"),
+        ("UCX_PRINT_TRANSPORT_TABLES", "n"),
+        ("UCX_WARN_UNUSED_ENV_VARS", "n"),
+        // UCX would otherwise take over SIGHUP, and freeze on a fault instead of exiting.
+        ("UCX_DEBUG_SIGNO", "0"),
+        ("UCX_HANDLE_ERRORS", "none"),
+    ];
+    if !Path::new("/sys/module/efa").exists() {
+        // With the system's verbs providers installed, this module loads a second libnl and crashes.
+        settings.push(("UCX_MODULES", "^efa"));
+    }
+    if !Topology::of_this_machine().nics.iter().any(Nic::is_usable) {
+        // TCP's keep-alive does not run while bytes are unacknowledged, and UCX's own would leave some
+        // for a quarter of an hour. RDMA has no other way to notice a dead peer, so there it stays.
+        settings.push(("UCX_KEEPALIVE_INTERVAL", "inf"));
+    }
+    if mode == Mode::Rdma {
+        // These would carry NIXL's messages, and so let it start where RDMA is missing.
+        settings.push(("UCX_TLS", "^posix,sysv"));
+    }
+    if crate::memory::cuda::has_driver() {
+        settings.extend([
+            // The cache takes for host memory whatever UCX's hooks did not see allocated, and the
+            // hooks load only where the CUDA runtime is installed too. Ask the driver instead.
+            ("UCX_MEMTYPE_CACHE", "n"),
+            // Without NVLink, UCX would otherwise not read from another GPU of this machine.
+            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
+        ]);
+    }
+    settings.into_iter().map(|(name, value)| (name, value.into())).collect()
+}

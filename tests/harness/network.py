@@ -8,6 +8,8 @@ import itertools
 import json
 import os
 import subprocess
+import uuid
+from pathlib import Path
 
 #: By the third byte of their addresses. UCX has its own, as an RDMA fabric would be.
 LINKS = {"front": 1, "fabric": 2}
@@ -99,6 +101,12 @@ class Host(_Namespace):
             "peer_allow": NETWORK,
             "env": {"UCX_NET_DEVICES": "fabric"},
         }
+
+    def be_another_machine(self, folder):
+        """Otherwise shared memory reaches from one host to another."""
+        boot_id = Path(folder, f"boot-id-{self.pid}")
+        boot_id.write_text(f"{uuid.uuid4()}\n")
+        self.run(f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id")
 
     def port(self, link):
         """The namespace of the switches, and the name there of this host's port on one."""

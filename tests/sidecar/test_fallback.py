@@ -89,6 +89,7 @@ def bridged(cluster):
                 "ip address add 172.17.0.1/16 dev docker0",
                 "ip link set inside up",
             )
+            host.be_another_machine(cluster.folder)
             prefix = [*host.prefix, "env", "-u", "UCX_NET_DEVICES"]
             flags = {"prefix": prefix, "listen": f"{listen or host.ip}:{PORT}"}
             sidecar = cluster.sidecar(transport=transport, **host.flags | flags)

@@ -39,13 +39,6 @@ def start(cluster, host, env=None, port=PORT, **flags):
     return cluster.sidecar(prefix=bare(host, env), **usual | flags)
 
 
-def as_another_machine(cluster, host):
-    """Otherwise shared memory reaches from one of these hosts to another."""
-    boot_id = Path(cluster.folder, "boot_id")
-    boot_id.write_text("00000000-1111-2222-3333-444444444444\n")
-    host.run(f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id")
-
-
 def load(cluster, source, target):
     ranks = cluster.attach(source, "kv_producer"), cluster.attach(target, "kv_consumer")
     handoff = Handoff(*ranks, 2000).offered()
@@ -69,7 +62,7 @@ def tried_first(tmp_path):
 @pytest.mark.parametrize("env", [*INHERITED, ONLY_TCP], ids=str)
 def test_auto_listens_only_where_it_was_told_and_keeps_shared_memory(cluster, env):
     here, there = cluster.network(2).hosts
-    as_another_machine(cluster, there)
+    there.be_another_machine(cluster.folder)
     first = start(cluster, here, env, metrics=METRICS)
     second, far = start(cluster, here, env, PORT + 1), start(cluster, there, env)
     asked = sorted([first.address, second.address, METRICS]), [far.address]
@@ -86,7 +79,7 @@ def test_auto_listens_only_where_it_was_told_and_keeps_shared_memory(cluster, en
 def test_auto_takes_tcp_without_alarm_where_shared_memory_does_not_reach(cluster, apart):
     far, near = cluster.network(2).hosts
     if apart == "machine":
-        as_another_machine(cluster, far)
+        far.be_another_machine(cluster.folder)
     else:
         far.prefix = [*far.prefix, "unshare", "--ipc"]
     source, target = start(cluster, far), start(cluster, near)
@@ -136,7 +129,7 @@ def test_nixl_listens_only_on_the_interface_of_listen_and_says_so(
 ):
     hosts, recorder = cluster.network(2).hosts, Recorder(tmp_path)
     options = {"transport": "nixl", "nixl_library": tried_first}
-    as_another_machine(cluster, hosts[0])
+    hosts[0].be_another_machine(cluster.folder)
     ends = [start(cluster, host, env | recorder.env, **options) for host in hosts]
     # The consumer also opens an inbox for this.
     assert load(cluster, *ends) == ("nixl", "tcp")
@@ -186,7 +179,7 @@ def test_nixl_finds_the_interface_of_any_address_and_logs_where_it_really_listen
 
 def test_nixl_does_not_use_an_interface_that_only_a_variable_names_and_says_why(cluster):
     hosts, env = cluster.network(2).hosts, {"UCX_NET_DEVICES": "fabric"}
-    as_another_machine(cluster, hosts[0])
+    hosts[0].be_another_machine(cluster.folder)
     ends = [start(cluster, host, env, transport="nixl") for host in hosts]
     assert listening(hosts[0].run) == [ends[0].address]
     assert "give --listen an address on it" in ends[0].log()
@@ -199,7 +192,7 @@ def test_nixl_does_not_use_an_interface_that_only_a_variable_names_and_says_why(
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_auto_meets_nixl_on_the_ports_of_listen(cluster, step, has_tls):
     hosts, flags = cluster.network(2).hosts, tls(cluster) if has_tls else {}
-    as_another_machine(cluster, hosts[0])
+    hosts[0].be_another_machine(cluster.folder)
     auto = start(cluster, hosts[0], **flags)
     ends = auto, start(cluster, hosts[1], transport="nixl", **flags)
     assert load(cluster, *ends[::step]) == ("tcp", "tcp")

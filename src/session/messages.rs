@@ -210,6 +210,7 @@ pub struct Support {
     pub nixl: bool,
     /// NIXL with libfabric.
     pub libfabric: bool,
+    /// Its NIXL has no TCP, as under `auto` and `rdma`.
     pub rdma_only: bool,
 }
 

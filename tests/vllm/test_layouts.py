@@ -25,9 +25,10 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import kvferry
-from kvferry.tensors import share
+from kvferry.tensors import Placement, share
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.layout import Shard, describe
+from kvferry.vllm.layout import WHOLE, Built, Shard, Share, describe
+from kvferry.vllm.state import Projection
 
 LAYERS, BLOCKS, TOKENS, HEAD_SIZE = 2, 24, 150, 8
 _engines = itertools.count()
@@ -46,13 +47,22 @@ class Shape:
     made_with: tuple = ()
 
 
+def dealt(heads):
+    """What is read from a layer whose projection has so many heads."""
+    return lambda rank, tp: {"share": Share(rank * min(heads, tp) // tp, min(heads, tp))}
+
+
+def unknown(rank, tp):
+    return {}
+
+
 def attention(heads, **fields):
     def spec(shape):
         local = max(1, heads // shape.tp)
         common = {"num_kv_heads": local, "head_size": HEAD_SIZE, "dtype": torch.bfloat16}
         return FullAttentionSpec(block_size=shape.block, **common | fields)
 
-    return SimpleNamespace(spec=spec, heads=heads, kind="full", settings={})
+    return SimpleNamespace(spec=spec, heads=heads, kind="full", built=dealt(heads), settings={})
 
 
 def latent():
@@ -60,7 +70,7 @@ def latent():
         sizes = {"num_kv_heads": 1, "head_size": 24, "max_tp_shards": 1}
         return MLAAttentionSpec(block_size=shape.block, dtype=torch.bfloat16, **sizes)
 
-    return SimpleNamespace(spec=spec, heads=1, kind="full", settings={})
+    return SimpleNamespace(spec=spec, heads=1, kind="full", built=unknown, settings={})
 
 
 def pools(model, shape):
@@ -81,8 +91,10 @@ def pools(model, shape):
             device="cuda",
             num_blocks=BLOCKS,
             layers=LAYERS,
-            kv_heads=model.heads,
-            head_size=HEAD_SIZE,
+            built={
+                name: Built(kernel="KERNEL", path=name, **model.built(tp_rank, shape.tp))
+                for name in names
+            },
             tp_rank=tp_rank,
             tp_size=shape.tp,
             pp_rank=pp_rank,
@@ -91,7 +103,6 @@ def pools(model, shape):
             pcp_size=shape.pcp,
             dcp_rank=(tp_rank * shape.pcp + pcp_rank) % shape.dcp,
             dcp_interleave=shape.interleave,
-            kernels=dict.fromkeys(names, "KERNEL"),
             **model.settings,
         )
         group = CacheGroup(0, model.kind, shape.block, shape.dcp, dict.fromkeys(names, spec))
@@ -162,6 +173,11 @@ def tokens_of(model):
             yield view, (slots // cells, slice(None), slots % cells), values
 
     return fill
+
+
+def refused(outcomes, cause):
+    named = any(one.reason == "incompatible" and cause in one.message for one in outcomes)
+    return named and {one.status for one in outcomes} == {"failed"}
 
 
 def all_loaded(outcomes):
@@ -239,10 +255,69 @@ def test_a_ring_moves_whole_to_a_ring_of_its_size(hand_off):
             yield view, blocks[0], noise(LAYERS, *view.shape[1:])[layer]
 
     model = SimpleNamespace(spec=spec, heads=2, kind="ring", settings={})
+    model.built = lambda *_: {"share": WHOLE}
     for order in KVCacheLayout:
         assert all_loaded(hand_off(model, Shape(order.name, 8, tp=2), Shape(block=8, tp=4), fill))
     (outcome,) = hand_off(model, Shape(block=8), Shape(block=16), fill)
     assert outcome.reason == "incompatible" and "ring of 8" in outcome.message
+    model.built = unknown
+    assert all_loaded(hand_off(model, Shape(block=8, tp=2), Shape(block=8, tp=2), fill))
+    assert refused(hand_off(model, Shape(block=8, tp=2), Shape(block=8), fill), "only at TP 2")
+
+
+def test_heads_that_were_not_established_load_only_from_the_equal_rank(hand_off):
+    model = attention(4)
+    model.built = unknown
+    for shape in Shape(tp=2), Shape(tp=8), Shape(tp=8, dcp=2):
+        assert all_loaded(hand_off(model, shape, replace(shape, pp=2), tokens_of(model)))
+    # Both count four heads, so the count alone would not keep them apart.
+    assert refused(hand_off(model, Shape(tp=2), Shape(tp=4), lambda *_: ()), "only at TP 2")
+
+
+def test_a_format_is_that_of_the_layer_itself(hand_off):
+    def model(cache_dtype, **fields):
+        found = attention(4, **fields)
+        found.built = lambda *_: {"share": WHOLE, "cache_dtype": cache_dtype}
+        return found
+
+    def format_of(model):
+        return next(pools(model, Shape())).layout.groups[0].format
+
+    fp8 = {"dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR}
+    assert format_of(model("fp8", **fp8)) == format_of(model("fp8_e4m3", **fp8))
+    # The cells of all these are of one size.
+    unlike = [
+        model("fp8", **fp8, head_size=16),
+        model("fp8_e5m2", **fp8, head_size=16),
+        model("auto"),
+        model("auto", dtype=torch.float16),
+        model("auto", head_size=12, head_size_v=4),
+        model("auto", head_size=4, head_size_v=12),
+    ]
+    assert len({format_of(one) for one in unlike}) == len(unlike)
+
+
+def test_caches_that_vllm_names_alike_on_two_stages_are_kept_apart():
+    name, spec = "model.layers.1.self_attn.attn", attention(4).spec(Shape())
+    shape = BLOCKS, 4, 16, 4 * HEAD_SIZE
+    place = Placement(0, 0, shape, torch.empty(shape).stride())
+
+    def named(stage, **fields):
+        built = {name: Built(kernel="KERNEL", share=WHOLE, **fields)}
+        sizes = {"num_blocks": BLOCKS, "layers": 4, "draft_layers": 1, "pp_size": 2}
+        shard = Shard(device="cuda", built=built, pp_rank=stage, **sizes)
+        caches = Caches([CacheGroup(0, "full", 16, 1, {name: spec})], 1)
+        (layer,) = describe(caches, {name: place}, shard)[0].groups[0].layers
+        return layer.index, layer.cache
+
+    assert named(0, path=name) == (1, 0)
+    others = [
+        named(1, path="model.layers.3.self_attn.attn"),
+        named(1, path="model.layers.0.self_attn.attn", drafts=True),
+        named(0),
+        named(1),
+    ]
+    assert len({(1, 0), *others}) == 5
 
 
 def test_packed_pages_under_dcp_are_refused_with_the_setting_that_fixes_it():
@@ -253,19 +328,20 @@ def test_packed_pages_under_dcp_are_refused_with_the_setting_that_fixes_it():
 
 
 ROWS = 3
-# The convolution's projections as (channels, whether ranks share them out), and the state's shape.
+# The convolution's projections, and the state's shape.
 STATES = {
-    "mamba1": (Mamba.MAMBA1, [(96, True)], (96, 4), None),
-    "mamba2": (Mamba.MAMBA2, [(8 * 6, True), (4 * 5, True), (4 * 5, True)], (8, 6, 5), 4),
-    "mamba2, one group": (Mamba.MAMBA2, [(8 * 6, True), (5, False), (5, False)], (8, 6, 5), 1),
-    "gdn": (Mamba.GDN_ATTN, [(4 * 5, True), (4 * 5, True), (8 * 6, True)], (8, 6, 5), None),
+    "mamba1": (Mamba.MAMBA1, [Projection(32, 3)], (96, 4)),
+    "mamba2": (Mamba.MAMBA2, [Projection(8, 6), *[Projection(4, 5)] * 2], (8, 6, 5)),
+    "one group": (Mamba.MAMBA2, [Projection(8, 6), *[Projection(1, 5, True)] * 2], (8, 6, 5)),
+    "gdn": (Mamba.GDN_ATTN, [*[Projection(4, 5)] * 2, Projection(8, 6)], (8, 6, 5)),
 }
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("name", STATES)
 def test_a_state_is_shared_out_by_head(hand_off, name, channels_first):
-    kind, projections, recurrent, groups = STATES[name]
+    kind, read, recurrent = STATES[name]
+    projections = [(one.heads * one.width, not one.replicated) for one in read]
 
     def spec(shape):
         channels = sum(size // shape.tp if split else size for size, split in projections)
@@ -286,7 +362,14 @@ def test_a_state_is_shared_out_by_head(hand_off, name, channels_first):
             page = torch.cat([conv.flatten(), mine(noise(LAYERS, *recurrent, 4)[layer]).flatten()])
             yield view, (blocks[0], 0, 0, slice(len(page))), page
 
-    settings = {"channels_first": channels_first, "mamba_groups": groups}
+    settings = {"channels_first": channels_first}
     model = SimpleNamespace(spec=spec, heads=1, kind="state", settings=settings)
+    model.built = lambda *_: {"projections": read}
     assert all_loaded(hand_off(model, Shape(tp=1), Shape(tp=4), fill))
     assert all_loaded(hand_off(model, Shape(tp=4), Shape(tp=2, block=32), fill))
+
+    # A layer that was not read, or whose page is not what was read, moves whole.
+    for wrong in [], [*read, Projection(4, 1)]:
+        model.built = lambda *_, wrong=wrong: {"projections": wrong}
+        assert all_loaded(hand_off(model, Shape(tp=2), Shape(tp=2), fill))
+        assert refused(hand_off(model, Shape(tp=4), Shape(tp=2), fill), "only at TP 4")

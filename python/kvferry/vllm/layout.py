@@ -8,18 +8,46 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvferry.errors import Error
 from kvferry.layout import Group, Layer, Part, PoolLayout
 from kvferry.tensors import Placement
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.state import state_pieces
+from kvferry.vllm.state import Projection, state_pieces
 
 _INDEX = re.compile(r"(?:^|\.)([0-9]+)(?=\.|$)")
-_USUAL_NAME = "model.layers.self_attn.attn"
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which of ``count`` equal runs of a layer's heads a rank holds."""
+
+    index: int
+    count: int
+
+
+WHOLE = Share(0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    """What the engine built for one cache, and its spec leaves out."""
+
+    #: The name of the attention kernel.
+    kernel: str
+    #: The layer's own ``--kv-cache-dtype``, if it has one.
+    cache_dtype: str = ""
+    #: None if it could not be established.
+    share: Share | None = None
+    #: Those of a recurrent layer, if they could be established.
+    projections: Sequence[Projection] = ()
+    #: The layer's path among its model's modules, or None if no known model holds it.
+    path: str | None = None
+    #: Whether that model is the speculative drafter.
+    drafts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +59,8 @@ class Shard:
     #: Of the target model, and of its speculative drafter.
     layers: int
     draft_layers: int = 0
-    kv_heads: int
-    head_size: int
-    cache_dtype: str = "auto"
+    #: By the cache's name.
+    built: Mapping[str, Built]
     tp_rank: int = 0
     tp_size: int = 1
     pp_rank: int = 0
@@ -43,12 +70,8 @@ class Shard:
     pcp_size: int = 1
     dcp_rank: int = 0
     dcp_interleave: int = 1
-    #: The attention kernel of each layer, by name.
-    kernels: Mapping[str, str] = field(default_factory=dict)
     #: Whether a convolution state is (channel, row) rather than (row, channel).
     channels_first: bool = False
-    #: The model's number of Mamba2 groups, if it has any.
-    mamba_groups: int | None = None
 
 
 def describe(
@@ -57,14 +80,17 @@ def describe(
     """The layout of the layers in ``places``, and the vLLM group behind each of its groups."""
     groups: list[Group] = []
     sources: list[CacheGroup] = []
+    names: dict[tuple[int, int], str] = {}
     for source in caches.groups:
         alike: dict[Group, list[Layer]] = {}
         for name, spec in source.specs.items():
             if name not in places:
                 continue
-            index, cache = _identify(name)
+            index, cache = _identify(name, shard)
+            if (other := names.setdefault((index, cache), name)) != name:
+                raise Error(f"kvferry cannot tell the caches {other!r} and {name!r} apart")
             if source.kind == "state":
-                pieces = _state(spec, places[name], shard)
+                pieces = _state(name, spec, places[name], shard)
             elif source.kind == "ring":
                 pieces = [_ring(source, name, spec, places[name], shard)]
             else:
@@ -82,13 +108,32 @@ def describe(
     return layout, sources
 
 
-def _identify(name: str) -> tuple[int, int]:
-    """A layer's index and first cache number, from its name alone so that all engines agree."""
+def _identify(name: str, shard: Shard) -> tuple[int, int]:
+    """A layer's index and first cache number, which are the same under any split into stages.
+
+    Caches of two stages that got the same pair would be taken for copies of each other. vLLM's name
+    alone does not rule that out: 0.32 numbers a drafter's layers on from the size of the last
+    stage. The number in a module's path does, since the checkpoint's names must match it.
+    """
+    built, number = shard.built[name], _number(name)
+    if built.path is None:
+        label = name if shard.pp_size == 1 else f"{name} in {shard.pp_rank} of {shard.pp_size}"
+    elif built.drafts:
+        label = f"drafter's {_INDEX.sub('.#', name, count=1)} at {_number(built.path)}"
+        number = shard.layers + _number(built.path) % max(1, shard.draft_layers)
+    else:
+        label = name if _number(built.path) == number else f"{name} at {_number(built.path)}"
+    # A model that loops over its layers has more caches than layers.
+    index = number % (shard.layers + shard.draft_layers)
+    if label == f"model.layers.{index}.self_attn.attn":
+        return index, 0
+    # The last four bits count a state's pieces.
+    return index, zlib.crc32(label.encode()) & 0xFFFFFFF0 or 0x10
+
+
+def _number(name: str) -> int:
     found = _INDEX.search(name)
-    if found is None:
-        raise Error(f"cannot tell which layer the cache {name!r} belongs to")
-    rest = name[: found.start()] + name[found.end() :]
-    return int(found[1]), 0 if rest == _USUAL_NAME else zlib.crc32(rest.encode()) & 0xFFFFFFF0
+    return int(found[1]) if found else 0
 
 
 def _attention(
@@ -105,17 +150,17 @@ def _attention(
         split == 1 or block_stride == cells * token_stride != head_stride
     )
     pieces = 1 if plain else split
-    shards = _distinct_shards(name, spec, shard)
+    share, limit = _share(source, name, spec, shard)
 
     packing = ""
     if not plain:
-        packing = f"{shard.kernels[name]}, {cells} cells a page"
+        packing = f"{shard.built[name].kernel}, {cells} cells a page"
         token_major = head_stride <= token_stride
         if token_major:
             heads, cell_bytes = 1, heads * cell_bytes
         if token_major or spec.num_head_slots is not None:
             # Heads cannot be told apart, so only a rank with the same share can use the page.
-            packing += f", {shards} shards"
+            packing += f", {share.count} shards"
         if source.dcp_size > 1 and shard.dcp_interleave != source.block_tokens:
             raise Error(
                 f"the pages of {name!r} are packed and move whole, so decode context parallelism "
@@ -126,10 +171,10 @@ def _attention(
         kind=source.kind,
         num_blocks=shard.num_blocks,
         block_tokens=source.block_tokens,
-        heads=heads * shards,
-        first_head=shard.tp_rank * shards // shard.tp_size * heads,
+        heads=heads * share.count,
+        first_head=heads * share.index,
         local_heads=heads,
-        format=_format(source, spec, shard),
+        format=_format(source, spec, shard.built[name]) + limit,
         packing=packing,
         window_tokens=source.window_tokens,
         tokens_per_cell=int(spec.tokens_per_state) * pieces,
@@ -154,28 +199,35 @@ def _has_plain_cells(spec: Any, shard: Shard) -> bool:
     )
 
 
-def _format(source: CacheGroup, spec: Any, shard: Shard) -> str:
+def _format(source: CacheGroup, spec: Any, built: Built) -> str:
     name = str(spec.dtype).removeprefix("torch.")
+    # The tensor's type does not tell one quantization from another, and each layer has its own.
+    stated = getattr(spec, "cache_dtype_str", None) or built.cache_dtype
     if spec.kv_quant_mode.name != "NONE":
-        name = "fp8_e4m3" if shard.cache_dtype == "fp8" else shard.cache_dtype
+        name = "fp8_e4m3" if stated == "fp8" else stated or f"{name} as {spec.kv_quant_mode.name}"
+    elif stated and not spec.dtype.is_floating_point:
+        name += f" as {stated}"
+    if spec.head_size_v not in (0, spec.head_size):
+        name += f" with K of {spec.head_size} and V of {spec.head_size_v}"
     if source.kind == "window":
         # Decode's first block would otherwise start before prefill's, and be cached half empty.
         name += f" in blocks of {source.block_tokens}"
     return name
 
 
-def _distinct_shards(name: str, spec: Any, shard: Shard) -> int:
-    """How many ranks hold different heads. Too high a count is safe; too low a one is not."""
-    if spec.max_tp_shards is not None:
-        return min(shard.tp_size, int(spec.max_tp_shards))
-    follows_config = (
-        _identify(name)[0] < shard.layers
-        and "draft" not in name
-        and spec.head_size == shard.head_size
-    )
-    if spec.num_kv_heads == 1 and follows_config:
-        return min(shard.tp_size, shard.kv_heads)
-    return shard.tp_size
+def _share(source: CacheGroup, name: str, spec: Any, shard: Shard) -> tuple[Share, str]:
+    """This rank's share of the heads, and an ending for the format that limits who may load it."""
+    share = WHOLE if getattr(spec, "max_tp_shards", None) == 1 else shard.built[name].share
+    if share is not None:
+        return share, ""
+    # The ranks among which DCP deals out the tokens attend as one, so they count as one.
+    return _own_share(shard, max(1, source.dcp_size // shard.pcp_size))
+
+
+def _own_share(shard: Shard, together: int = 1) -> tuple[Share, str]:
+    """A share that only the equal rank of an engine with equal TP can load."""
+    share = Share(shard.tp_rank // together, shard.tp_size // together)
+    return share, f", which loads only at TP {shard.tp_size}"
 
 
 def _ring(
@@ -189,17 +241,15 @@ def _ring(
         )
     _, heads, cells, cell_bytes = place.shape
     block_stride, head_stride, token_stride, _ = place.strides
-    # Each model with this spec computes its ring in full on every rank. 0.35 no longer has it.
-    replicated = type(spec).__name__ == "CircularBufferSpec"
-    shards = min(shard.tp_size, spec.max_tp_shards or (1 if replicated else shard.tp_size))
+    share, limit = _share(source, name, spec, shard)
     group = Group(
         kind="state",
         num_blocks=shard.num_blocks,
         block_tokens=1,
-        heads=heads * shards,
-        first_head=shard.tp_rank * shards // shard.tp_size * heads,
+        heads=heads * share.count,
+        first_head=heads * share.index,
         local_heads=heads,
-        format=f"{_format(source, spec, shard)} ring of {cells}",
+        format=f"{_format(source, spec, shard.built[name])} ring of {cells}{limit}",
         layers=(),
     )
     runs, size = (1, cells * cell_bytes) if token_stride == cell_bytes else (cells, cell_bytes)
@@ -207,17 +257,21 @@ def _ring(
     return group, [Part(place.region, at, size, block_stride, head_stride, size) for at in starts]
 
 
-def _state(spec: Any, place: Placement, shard: Shard) -> list[tuple[Group, list[Part]]]:
-    described = []
-    for piece in state_pieces(spec, shard.tp_size, shard.channels_first, shard.mamba_groups):
+def _state(name: str, spec: Any, place: Placement, shard: Shard) -> list[tuple[Group, list[Part]]]:
+    described, projections = [], shard.built[name].projections
+    for piece in state_pieces(spec, projections, shard.tp_size, shard.channels_first, shard.device):
+        if piece.shards is None:
+            share, limit = _own_share(shard)
+        else:
+            share, limit = Share(shard.tp_rank * piece.shards // shard.tp_size, piece.shards), ""
         group = Group(
             kind="state",
             num_blocks=shard.num_blocks,
             block_tokens=1,
-            heads=piece.local_heads * piece.shards,
-            first_head=shard.tp_rank * piece.shards // shard.tp_size * piece.local_heads,
+            heads=piece.local_heads * share.count,
+            first_head=piece.local_heads * share.index,
             local_heads=piece.local_heads,
-            format=piece.format,
+            format=piece.format + limit,
             layers=(),
         )
         size, block_stride = piece.head_bytes, place.strides[0]

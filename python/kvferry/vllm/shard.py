@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from kvferry.vllm.layout import Shard
+from kvferry.vllm.heads import read_projections, read_share
+from kvferry.vllm.layout import Built, Shard
+from kvferry.vllm.loaded import models
 from kvferry.vllm.origin import drafter_of
 
 
@@ -17,27 +20,47 @@ def read_shard(vllm_config: Any, num_blocks: int, device: torch.device, names: l
     modules = vllm_config.compilation_config.static_forward_context
     drafter, pcp_size = drafter_of(vllm_config), parallel.prefill_context_parallel_size
     sharded = parallel.decode_context_parallel_size > 1
-    text = model.hf_text_config
+    tp_rank, tp_size = parallel_state.get_tp_group().rank_in_group, parallel.tensor_parallel_size
+    found: dict[int, tuple[str | None, Any, bool]] = {}
+    for number, root in enumerate(models()):
+        for path, module, parent in _walk(root, "", None):
+            found.setdefault(id(module), (path, parent, number > 0))
+    built = {}
+    for name in names:
+        layer = modules[name]
+        path, parent, drafts = found.get(id(layer), (None, None, False))
+        built[name] = Built(
+            kernel=_kernel(layer),
+            cache_dtype=getattr(layer, "kv_cache_dtype", ""),
+            share=read_share(layer, parent, tp_rank, tp_size),
+            projections=read_projections(layer),
+            path=path,
+            drafts=drafts,
+        )
     return Shard(
         device=device.type,
         num_blocks=num_blocks,
         layers=model.get_total_num_hidden_layers(),
         draft_layers=drafter.get_total_num_hidden_layers() if drafter else 0,
-        kv_heads=model.get_total_num_kv_heads(),
-        head_size=model.get_head_size(),
-        cache_dtype=vllm_config.cache_config.cache_dtype,
-        tp_rank=parallel_state.get_tp_group().rank_in_group,
-        tp_size=parallel.tensor_parallel_size,
+        built=built,
+        tp_rank=tp_rank,
+        tp_size=tp_size,
         pp_rank=parallel_state.get_pp_group().rank_in_group,
         pp_size=parallel.pipeline_parallel_size,
         pcp_rank=parallel_state.get_pcp_group().rank_in_group if pcp_size > 1 else 0,
         pcp_size=pcp_size,
         dcp_rank=parallel_state.get_dcp_group().rank_in_group if sharded else 0,
         dcp_interleave=parallel.cp_kv_cache_interleave_size,
-        kernels={name: _kernel(modules[name]) for name in names},
         channels_first=is_conv_state_dim_first(),
-        mamba_groups=getattr(text, "n_groups", None) or getattr(text, "mamba_n_groups", None),
     )
+
+
+def _walk(module: Any, path: str, parent: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each module with its path, and the nearest module above it that is more than a container."""
+    yield path, module, parent
+    contains = isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict)
+    for name, child in module.named_children():
+        yield from _walk(child, f"{path}.{name}", parent if contains else module)
 
 
 def _kernel(module: Any) -> str:

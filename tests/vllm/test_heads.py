@@ -1,4 +1,4 @@
-"""Which heads a rank holds, read from vLLM's real model classes and checked against their loaders."""
+"""Which heads a rank holds, read from vLLM's model classes and checked against their loaders."""
 
 from contextlib import ExitStack
 
@@ -43,8 +43,10 @@ def test_a_family_is_described_as_its_ranks_hold_it(folder, kind, architecture, 
 
 @pytest.fixture(scope="module")
 def mimo(folder):
-    """For each TP size and rank: its layout, regions, views, and the heads that it was loaded with."""
-    config = configure(folder, config_of("mimo_v2_flash", "MiMoV2FlashForCausalLM", 2), block_size=16)
+    """For each TP size and rank: its layout, regions, views, and the heads that reached it."""
+    config = configure(
+        folder, config_of("mimo_v2_flash", "MiMoV2FlashForCausalLM", 2), block_size=16
+    )
     assert config.model_config.get_total_num_kv_heads() == 4
     checkpoint, pools = Checkpoint(), {}
     for tp in 1, 2, 8:
@@ -58,7 +60,9 @@ def mimo(folder):
                     first_rows = keys.view(spec.num_heads, -1)[:, 0].long() - 1
                     heads.append(first_rows // spec.head_size)
                 regions, places = share(views)
-                layout, _ = describe(rank.caches, dict(zip(rank.specs, places, strict=True)), rank.shard)
+                layout, _ = describe(
+                    rank.caches, dict(zip(rank.specs, places, strict=True)), rank.shard
+                )
                 pools.setdefault(tp, []).append((layout, regions, views, heads))
     assert [len(heads) for heads in pools[1][0][3]] == [4, 8]
     return pools
@@ -81,7 +85,10 @@ def test_window_layers_with_more_heads_than_the_configuration_says(sidecar, mimo
                 stack.callback(rank.close)
                 yield rank, list(zip(views, heads, strict=True))
 
-        producers, consumers = list(attach(source, "kv_producer")), list(attach(target, "kv_consumer"))
+        producers, consumers = (
+            list(attach(source, "kv_producer")),
+            list(attach(target, "kv_consumer")),
+        )
         for turn in range(20):
             engine = f"kv_producer{source}{target}"
             ticket = kvferry.new_ticket(engine, [sidecar.address] * source, TOKENS)
@@ -90,14 +97,16 @@ def test_window_layers_with_more_heads_than_the_configuration_says(sidecar, mimo
                     view[:2] = pages(view, heads, turn)
                 rank.offer(f"r{turn}", ticket, ours, prompt)
             loads = [rank.load(f"r{turn}", ticket, theirs, prompt) for rank, _ in consumers]
-            assert {(one.status, one.message) for one in (load.result(60) for load in loads)} == {("loaded", "")}
+            assert {(one.status, one.message) for one in (load.result(60) for load in loads)} == {
+                ("loaded", "")
+            }
             for _, layers in consumers:
                 for view, heads in layers:
                     assert torch.equal(view[2:4], pages(view, heads, turn))
 
 
 def test_a_drafter_keeps_its_own_name_at_any_split_into_stages(folder):
-    """vLLM names this drafter's layer after the second of the target's, which the first stage has."""
+    """On two stages, vLLM gives this drafter's layer the name of one of the first stage's."""
     config = configure(folder, config_of("llama", "LlamaForCausalLM", 3))
     drafter = configure(folder, config_of("llama", "LlamaForCausalLM", 1)).model_config
     config = configure(

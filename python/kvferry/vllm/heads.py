@@ -61,12 +61,26 @@ _MAMBA1_RUNS = 64
 
 def read_share(layer: Any, parent: Any, tp_rank: int, tp_size: int) -> Share | None:
     """This rank's share of a layer's KV heads. ``parent`` is the module that holds the layer."""
+    try:
+        return _read_share(layer, parent, tp_rank, tp_size)
+    except AttributeError:
+        # The layer is not built as those known here are.
+        return None
+
+
+def read_projections(layer: Any) -> list[Projection]:
+    """What a row of a recurrent layer's convolution holds, in order. Empty if it is not known."""
+    try:
+        return _read_projections(layer)
+    except AttributeError:
+        return []
+
+
+def _read_share(layer: Any, parent: Any, tp_rank: int, tp_size: int) -> Share | None:
     # vLLM's plain layer is handed its K and V. Any other computes what it caches.
     owner = parent if isinstance(layer, Attention) else layer
     if _classes(owner) & _WHOLE:
         return WHOLE
-    if not hasattr(owner, "named_children") or not hasattr(layer, "num_kv_heads"):
-        return None
     if shares := _shares_of_projections(owner, layer):
         return shares.pop() if len(shares) == 1 else None
     if _classes(owner) & _IN_ORDER:
@@ -86,7 +100,8 @@ def _shares_of_projections(owner: Any, layer: Any) -> set[Share | None]:
         # LoRA wraps a projection.
         linear = getattr(child, "base_layer", child)
         if isinstance(linear, QKVParallelLinear):
-            fits = (linear.num_kv_heads, linear.head_size) == (layer.num_kv_heads, layer.head_size)
+            size = layer.head_size if isinstance(layer, Attention) else layer.head_dim
+            fits = (linear.num_kv_heads, linear.head_size) == (layer.num_kv_heads, size)
             copies = linear.num_kv_head_replicas
         elif name in plain and type(linear) is ColumnParallelLinear:
             fits, copies = linear.output_size_per_partition % layer.num_kv_heads == 0, 1
@@ -97,8 +112,7 @@ def _shares_of_projections(owner: Any, layer: Any) -> set[Share | None]:
     return shares
 
 
-def read_projections(layer: Any) -> list[Projection]:
-    """What a row of a recurrent layer's convolution holds, in order. Empty if it is not known."""
+def _read_projections(layer: Any) -> list[Projection]:
     classes = _classes(layer)
     if "MambaMixer" in classes:
         runs = math.gcd(layer.intermediate_size, _MAMBA1_RUNS)

@@ -77,7 +77,9 @@ def _fits(spec: Any, projections: Sequence[Projection], tp_size: int, channels_f
     split = [one for one in projections if not one.replicated]
     if not split or any(one.heads % tp_size for one in split):
         return False
-    channels = sum(one.heads * one.width // (1 if one.replicated else tp_size) for one in projections)
+    channels = sum(
+        one.heads * one.width // (1 if one.replicated else tp_size) for one in projections
+    )
     if channels != conv[0 if channels_first else 1]:
         return False
     if len(recurrent) == 3:

@@ -46,6 +46,8 @@ class Checkpoint:
         if type(rank.layers[name]).__name__ == "InklingConvState":
             # It keeps the last few K and V of the attention beside it.
             latent, path = False, path.rpartition(".")[0] + ".attn"
+        if type(root.get_submodule(path.rpartition(".")[0])).__name__ == "ZayaAttention":
+            return self.state(rank, name.removesuffix("attn") + "qkv_proj")[:1]
         while path:
             for child, linear in root.get_submodule(path).named_children():
                 sections = (_LATENTS if latent else _HEADS).get(child)
@@ -70,6 +72,10 @@ class Checkpoint:
         """The rows behind each channel of a convolution, and behind the recurrent state."""
         root, path = _locate(rank, name)
         layer, apart = rank.layers[name], [f"{path}.{part}_conv1d.weight" for part in "qkv"]
+        if type(layer).__name__ == "ZayaCCA":
+            # It computes the K and V of its layer too, from every one of these.
+            weights = [f"{path}.{one}.weight" for one, _ in layer.named_children() if "proj" in one]
+            return torch.cat([self._load(root, one, {}, (1,)) for one in weights]), None
         if hasattr(layer, "conv1d"):
             channels, *rest = layer.conv1d.weight.shape
             keys = getattr(layer, "key_dim", channels // 3)
@@ -104,12 +110,18 @@ class Checkpoint:
             getattr(param, "weight_loader", default_weight_loader)(param, whole)
 
         whole = numbered(len(old))
-        parts = [(one, numbered(rows, 1 + (n << 20))) for n, (one, rows) in enumerate(apart.items())]
-        if name in self._tensors:
-            self._tensors[name](root, param)
+        parts = [
+            (one, numbered(rows, 1 + (n << 20))) for n, (one, rows) in enumerate(apart.items())
+        ]
+        key, forms = tuple(apart) or name, [by_model(parts), by_parameter, by_shard]
+        # These are fused only at some TP sizes, so no checkpoint has them.
+        if not path.endswith(("qkv_gate_proj", "qkvg_proj")):
+            forms.insert(0, by_model([(name, whole)]))
+        if key in self._tensors:
+            self._tensors[key](root, param)
         else:
             # Where a checkpoint's names are not the modules', the parameter's own loader is used.
-            for load in by_model([(name, whole)]), by_model(parts), by_parameter, by_shard:
+            for load in forms:
                 try:
                     load(root, param)
                 except Exception:
@@ -117,7 +129,7 @@ class Checkpoint:
                         raise
                     param.data.zero_()
                 if param.data.any():
-                    self._tensors[name] = load
+                    self._tensors[key] = load
                     break
         return param.data.reshape(len(old), -1)[:, 0]
 

@@ -29,14 +29,38 @@ _SETTINGS = {
         **{"multi_query_attention": True, "multi_query_group_num": 2},
     },
     "glm4v_moe": {"text_config": {"head_dim": 128, "use_qk_norm": True}},
-    "glm5_next": {"text_config": {"mhc": False, "mla_use_nope": True, "indexer_rope_interleave": True, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 0}},
+    "glm5_next": {
+        "text_config": {
+            "mhc": False,
+            "mla_use_nope": True,
+            "indexer_rope_interleave": True,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "num_nextn_predict_layers": 0,
+        }
+    },
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid"},
-    "minimax_m3_vl": {"text_config": {}, "vision_config": {
-        **{"img_token_compression_config": {}, "hidden_size": 128, "intermediate_size": 128},
-        **{"num_attention_heads": 8, "num_hidden_layers": 1, "patch_size": 14, "num_channels": 3},
-        **{"layer_norm_eps": 1e-5, "hidden_act": "gelu"},
-    }},
-    "inkling_mm_model": {"text_config": {"n_shared_experts": 2, "shared_expert_sink": True, "num_key_value_heads": 8}},
+    "minimax_m3_vl": {
+        "text_config": {},
+        "vision_config": {
+            **{"img_token_compression_config": {}, "hidden_size": 128, "intermediate_size": 128},
+            **{
+                "num_attention_heads": 8,
+                "num_hidden_layers": 1,
+                "patch_size": 14,
+                "num_channels": 3,
+            },
+            **{"layer_norm_eps": 1e-5, "hidden_act": "gelu"},
+        },
+    },
+    "inkling_mm_model": {
+        "text_config": {
+            "n_shared_experts": 2,
+            "shared_expert_sink": True,
+            "num_key_value_heads": 8,
+            "num_attention_heads": 16,
+        }
+    },
     "kimi_linear": {
         **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
         "mla_use_nope": True,
@@ -47,7 +71,10 @@ _SETTINGS = {
     },
     "olmo_hybrid": {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
     "ministral": {"head_dim": 128},
-    "phi4_multimodal": {"audio_config": {"num_blocks": 1}, "vision_config": {"num_hidden_layers": 2}},
+    "phi4_multimodal": {
+        "audio_config": {"num_blocks": 1},
+        "vision_config": {"num_hidden_layers": 2},
+    },
     "step3_text": {"moe_layers_enum": "1"},
     "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
     "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
@@ -69,7 +96,11 @@ _SETTINGS = {
     "lfm2": _LFM2,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16, "num_dense_layers": 0},
     "lfm2_vl": {"text_config": _LFM2 | {"model_type": "lfm2"}},
-    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
+    "longcat_flash": {
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "zero_expert_type": "identity",
+    },
     "mimo_v2_flash": {
         **{"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 192, "v_head_dim": 128},
         **{"swa_num_attention_heads": 64, "swa_num_key_value_heads": 8},

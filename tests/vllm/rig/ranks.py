@@ -1,7 +1,8 @@
-"""vLLM's real model classes on the meta device, built in one process as any rank would build them."""
+"""vLLM's real model classes, without weights, built in one process as any rank would."""
 
 import math
 import os
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as experts
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.transformers.fusers.moe import MoEBlockFuser
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm.triton_utils import triton
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1 import kv_cache_interface as interface
@@ -30,6 +33,11 @@ from kvferry.vllm.groups import Caches, read_caches
 from kvferry.vllm.layout import Shard, describe
 
 BLOCKS = 24
+_GEMM = "vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar"
+
+
+class Wrong(AssertionError):
+    """The connector is at fault, as opposed to vLLM failing to build the model."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class Rank:
 
 
 class _Hollow(torch.overrides.TorchFunctionMode):
-    """Puts large tensors on the meta device. Some models read their small ones as they are built."""
+    """Puts large tensors on the meta device. Some models read small ones as they are built."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -72,6 +80,8 @@ def _backend(selected, attn_selector_config, **_):
 @contextmanager
 def simulation():
     """Gives a folder. Undoes, at its end, what configurations and models leave in the process."""
+    # Kimi imports a GPU kernel, which cannot be imported here, to ask whether it is wanted.
+    sys.modules.setdefault(_GEMM, MagicMock(maybe_init_gemm_rs_ar=lambda *_, **__: False))
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(workspace, "_manager", workspace.WorkspaceManager(torch.device("meta"))),
@@ -81,7 +91,10 @@ def simulation():
         # Tracing a router of experts takes seconds, and leaves attention as it was.
         patch.object(MoEBlockFuser, "match", lambda *_, **__: None),
         patch.multiple(torch.cuda, Stream=MagicMock, Event=MagicMock),
-        patch("vllm.models.kimi_k3.nvidia.model.maybe_init_gemm_rs_ar", lambda *_, **__: False),
+        patch.object(experts, "select_unquantized_moe_backend", lambda **_: (MagicMock(), None)),
+        patch.object(current_platform, "get_device_capability", lambda *_: DeviceCapability(9, 0)),
+        # The CPU's own adjustments would change block sizes, and on 0.35 ask for a compiler.
+        patch.object(current_platform, "check_and_update_config", lambda _: None),
         patch.object(triton, "set_allocator", MagicMock(), create=True),
         patch.object(current_platform, "get_attn_backend_cls", _backend),
     ):
@@ -122,7 +135,10 @@ def rank_of(config, tp_rank=0, tp=1, stage=0, pp=1, drafter=None):
                 models.append(drafter(vllm_config=config))
         specs, caches = _caches(config)
         with patch.object(shards, "models", lambda: models):
-            shard = shards.read_shard(config, BLOCKS, torch.device("cuda"), list(specs))
+            try:
+                shard = shards.read_shard(config, BLOCKS, torch.device("cuda"), list(specs))
+            except Exception as error:
+                raise Wrong(f"the connector could not read the rank: {error!r}") from error
         yield Rank(models, {name: context[name] for name in specs}, specs, caches, shard)
 
 

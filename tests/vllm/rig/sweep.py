@@ -1,6 +1,6 @@
 """Compares the connector's description of each model family with what its ranks really hold.
 
-`python -m rig.sweep OUTPUT [FAMILY...]` writes each family's verdict to a JSON file.
+`python -m rig.sweep OUTPUT [FAMILY...]` writes each family's verdict and its cause to a JSON file.
 """
 
 import json
@@ -12,9 +12,12 @@ from pathlib import Path
 import kvferry
 from rig.arrivals import Checkpoint
 from rig.families import config_of, families
-from rig.ranks import configure, rank_of, simulation
+from rig.ranks import Wrong, configure, rank_of, simulation
 
 ESTABLISHED, EQUAL_TP, REFUSED, NOT_BUILT = "established", "equal TP", "refused", "not built"
+_NOT_IN_VLLM = re.compile(
+    "not supported for now|not supported anymore|has no other way|position_ids not found"
+)
 
 
 def sweep(folder, kind, architecture, **flags):
@@ -32,17 +35,15 @@ def sweep(folder, kind, architecture, **flags):
         except Wrong:
             raise
         except Exception as error:
+            if _NOT_IN_VLLM.search(str(error)):
+                return "not run by vLLM", _cause(error)
             best = best or (NOT_BUILT, _cause(error))
             continue
         if 8 in sizes:
             return verdict, ""
         if not best or best[0] == NOT_BUILT:
-            best = verdict, f"built only at TP {sizes}"
+            best = f"{verdict}, but not built at TP 8", ""
     return best
-
-
-class Wrong(AssertionError):
-    """The description is wrong, as opposed to vLLM failing to build the model."""
 
 
 def _cause(error):
@@ -64,10 +65,9 @@ def check(of_depth):
                     forms[tp] = _compare(rank, checkpoint, held)
             except (Wrong, kvferry.Error):
                 raise
-            except Exception as error:
+            except Exception:
                 if tp_rank or tp == 1:
                     raise
-                print("@   tp", tp, _cause(error))
                 break
     if config.model_config._model_info.supports_pp:
         _check_stages(config)
@@ -95,7 +95,9 @@ def _compare(rank, checkpoint, held):
     try:
         for name in _unlike(rank):
             groups = sorted(_layers(rank, name), key=lambda pair: pair[1].cache)
-            for (group, layer), rows in zip(groups, _rows(rank, name, groups, checkpoint), strict=True):
+            for (group, layer), rows in zip(
+                groups, _rows(rank, name, groups, checkpoint), strict=True
+            ):
                 cell = sum(part.bytes for part in layer.parts)
                 form = layer.index, layer.cache, group.format, group.packing, group.heads, cell
                 forms.append(form)
@@ -155,27 +157,25 @@ def _check_stages(config):
     (whole,) = names_by_stage(config, 1)
     try:
         first, second = names_by_stage(config, 2)
-    except Exception as error:
+    except Wrong:
+        raise
+    except Exception:
         # Some models that say they can be split cannot be at this layer.
-        print("@   pp", _cause(error))
         return
     if sorted(first + second) != whole or len(set(whole)) != len(whole):
         raise Wrong(f"two stages name their caches {first} and {second}, and one {whole}")
 
 
 def main(output, *chosen):
-    import time
     verdicts = {}
     with simulation() as folder:
         for kind, architecture in families().items():
             if not chosen or kind in chosen:
-                t = time.process_time()
                 try:
                     verdicts[kind] = sweep(folder, kind, architecture)
                 except Wrong as error:
-                    verdicts[kind] = "WRONG", str(error)
-                print("@", kind, *verdicts[kind], f"{time.process_time() - t:.1f}", flush=True)
-    Path(output).write_text(json.dumps(verdicts, indent=1))
+                    verdicts[kind] = "wrong", str(error)
+                Path(output).write_text(json.dumps(verdicts, indent=1))
 
 
 if __name__ == "__main__":

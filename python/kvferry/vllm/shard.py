@@ -23,8 +23,8 @@ def read_shard(vllm_config: Any, num_blocks: int, device: torch.device, names: l
     tp_rank, tp_size = parallel_state.get_tp_group().rank_in_group, parallel.tensor_parallel_size
     found: dict[int, tuple[str | None, Any, bool]] = {}
     for number, root in enumerate(models()):
-        for path, module, parent in _walk(root, "", None):
-            found.setdefault(id(module), (path, parent, number > 0))
+        for at, module, parent in _walk(root, "", None):
+            found.setdefault(id(module), (at, parent, number > 0))
     built = {}
     for name in names:
         layer = modules[name]

@@ -56,8 +56,11 @@ class _Before:
     tensors: str
     #: The modules that were edited or unseen.
     doubted: set[str]
+    edits: int
     #: The modules that have been loaded since.
     loaded: set[str] = field(default_factory=set)
+    #: Whether tensors have been loaded by a model that does not say into which modules.
+    is_vague: bool = False
 
 
 class Weights:
@@ -85,6 +88,8 @@ class Weights:
         self._unseen = set(self._modules)
         self._edited: set[str] = set()
         self._edits = 0
+        #: The tensors that have not been loaded since the last edit.
+        self._stale: set[str] = set()
         self._starts_plainly = True
         self._started_as: str | None = None
         self._before: _Before | None = None
@@ -96,7 +101,13 @@ class Weights:
         self._load.stamps |= zip(paths, checkpoint.stamp(paths), strict=True)
         self._load.filed |= checkpoint.read_files(paths, prefix)
 
-    def start(self) -> None:
+    def start(self, lender: Weights | None = None) -> None:
+        """Modules whose parameters are all ``lender``'s are left for it to follow."""
+        if lender is not None:
+            lent = {one.data_ptr() for one in lender.model.parameters()}
+            for name, module in list(self._modules.items()):
+                if all(one.data_ptr() in lent for one in module.parameters(recurse=False)):
+                    del self._modules[name]
         self._started_as = checkpoint.name_of(self._digests)
         if self._digests and self._starts_plainly:
             self._unseen.clear()
@@ -108,7 +119,11 @@ class Weights:
         """
         if self._before is None:
             tensors = checkpoint.name_of(self._digests)
-            self._before = _Before(self._sums(), tensors, self._edited | self._unseen)
+            self._before = _Before(self._sums(), tensors, self._edited | self._unseen, self._edits)
+
+    def edit(self) -> None:
+        """Call for a change that is known to have no name, and that may come among loads."""
+        self._edit(set(self._modules))
 
     def read(self) -> Reading:
         self.changed, tensors = False, checkpoint.name_of(self._digests)
@@ -118,6 +133,11 @@ class Weights:
             loaded = set(self._modules) if before.loaded >= self._filled else before.loaded
             self._edited -= loaded - self._filled
             self._unseen -= loaded
+            if before.is_vague and before.edits == self._edits:
+                loaded = differ
+                self._unseen -= differ
+                if not self._stale and not any(name in self._modules for name in self._unseen):
+                    self._edited.clear()
             # With the same name as before, the tensors' samples have missed whatever has changed.
             explained = loaded if tensors != before.tensors else loaded & before.doubted
             self._edit(differ - explained)
@@ -128,7 +148,8 @@ class Weights:
 
     def _edit(self, modules: set[str]) -> None:
         self._edited |= modules
-        self._edits += bool(modules)
+        if modules:
+            self._edits, self._stale = self._edits + 1, set(self._digests)
 
     def _watch(self, model: Any) -> None:
         load_weights = model.load_weights
@@ -176,6 +197,7 @@ class Weights:
         """``loaded`` has the names of the parameters that were written, if the model says."""
         load = self._load
         modules = set(self._modules)
+        is_vague = not isinstance(loaded, set | frozenset | list)
         if isinstance(loaded, set | frozenset | list):
             modules &= {_module_of(name) for name in loaded}
         files_held = checkpoint.stamp(load.stamps) == list(load.stamps.values())
@@ -183,6 +205,14 @@ class Weights:
             self._digests |= load.filed | load.passed
             self._starts_plainly &= load.is_plain and files_held
             self._filled = modules or self._filled
+        elif load.is_plain and is_vague:
+            # It may be a single tensor, so it replaces only those of its own names.
+            self._digests |= load.passed
+            self._stale -= load.passed.keys()
+            if self._before:
+                self._before.is_vague = True
+            elif not self._stale and not self._unseen:
+                self._edited.clear()
         elif load.is_plain:
             is_whole = modules >= self._filled and load.passed.items() <= load.filed.items()
             # A whole checkpoint leaves nothing of tensors that only the last one had.
@@ -194,7 +224,7 @@ class Weights:
             self._unseen -= modules
             if self._before:
                 self._before.loaded |= modules
-        elif self._before:
+        elif self._before and not is_vague:
             self._before.loaded -= modules
         else:
             self._edit(modules)

@@ -14,6 +14,7 @@ from sglang.srt.disaggregation.base import KVPoll
 import kvferry
 from harness import SMALL, cells, fill, free_port, wait_for
 from kvferry.sglang import directory, polls
+from kvferry.sglang.epochs import Epochs
 from kvferry.sglang.receiver import Receiver
 from kvferry.sglang.rooms import Rooms
 from kvferry.sglang.sender import Sender
@@ -205,12 +206,30 @@ def test_a_listed_replica_cannot_be_replaced(sides, address):
     assert directory.Directory().find(address).result(5) == [sides[0].manager.replica]
 
 
-def test_an_adapter_is_known_by_its_name_and_path_not_its_id():
-    def context(lora_id, path):
-        rooms = Rooms({lora_id: SimpleNamespace(lora_name="a", lora_path=path)})
-        return rooms.enter(req(lora_id=lora_id, extra_key=f"key{lora_id}")).context
+@pytest.mark.parametrize("late", [False, True])
+def test_decode_takes_no_pages_for_a_request_that_spans_a_change(sides, address, late):
+    sender, receiver = meet(*sides, address)
+    if late:
+        send(sender, BLOCKS, last=True)
+        until(sender, polls.SUCCESS)
+    sides[1].epochs.advance()
+    until(receiver, polls.BROKEN)
+    assert "weights changed" in cause(receiver)
 
-    assert context("1", "/a") == context("2", "/a") != context("1", "/b")
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_prefill_offers_nothing_that_was_looked_up_before_a_change(sides, streaming):
+    """A request may wait for its grammar, and a streaming session keeps its pages."""
+    prefill, session = sides[0], SimpleNamespace(streaming=streaming)
+    prefill.epochs.stamp(waited := req(session=session))
+    prefill.epochs.advance()
+    prefill.epochs.stamp(later := req(session=session))
+    first, second = Sender(prefill.manager), Sender(prefill.manager)
+    first.begin(waited)
+    second.begin(later)
+    assert first.poll() == polls.FAILED
+    assert "weights changed" in cause(first)
+    assert second.poll() == (polls.FAILED if streaming else polls.BOOTSTRAPPING)
 
 
 def test_media_and_embeddings_are_part_of_a_prompt():
@@ -224,5 +243,8 @@ def test_media_and_embeddings_are_part_of_a_prompt():
     for n in (1, 2):
         variants += [{"multimodal_inputs": media(n)}, {"input_embeds": [[n, 0.5]]}]
         variants += [{"positional_embed_overrides": overrides(n)}]
-    contexts = {Rooms({}).enter(req(**fields)).context for fields in variants}
+        variants += [{name: str(n)} for name in ("cache_salt", "extra_key")]
+        lists = ("token_type_ids", "multi_item_delimiter_indices", "decision_layout")
+        variants += [{name: [n]} for name in lists]
+    contexts = {Rooms(Epochs({})).enter(req(**fields)).context for fields in variants}
     assert len(contexts) == len(variants)

@@ -12,7 +12,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from rig.halves import ROOM, Side, cause, req, until
+from rig.halves import ROOM, Side, cause, even_shard, req, until
 from sglang.srt.configs import mamba_utils
 from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.mem_cache import memory_pool
@@ -23,7 +23,7 @@ import kvferry
 from harness import free_port
 from kvferry.sglang import directory, polls
 from kvferry.sglang.blocks import BlockLists
-from kvferry.sglang.layout import Shard, share_pool
+from kvferry.sglang.layout import share_pool
 from kvferry.sglang.receiver import Receiver
 from kvferry.sglang.sender import Sender
 
@@ -85,9 +85,9 @@ class Half(Side):
 
     def __init__(self, cluster, role, pool, draft=None):
         self.pool, self.draft = pool, draft
-        shard = Shard(4, 2, window_tokens=WINDOW)
+        shard = even_shard(4, 2, window_tokens=WINDOW)
         regions, layout = share_pool(
-            pool, shard, getattr(pool, "mamba_pool", None), draft and (draft, Shard(1, 1))
+            pool, shard, getattr(pool, "mamba_pool", None), draft and (draft, even_shard(6, 1))
         )
         rank = cluster.attach(cluster.sidecars[0], role, layout, regions=regions)
         super().__init__(rank, page_size=PAGE, lists=BlockLists([g.kind for g in layout.groups]))
@@ -178,7 +178,7 @@ def move_states(cluster, make, producer_tp, consumer_tp, sections):
     def ranks(role, tp):
         for rank in range(tp):
             pool = recurrent(make(tp), tp)
-            regions, layout = share_pool(pool, Shard(4, 2, rank, tp), pool.mamba_pool)
+            regions, layout = share_pool(pool, even_shard(4, 2, rank, tp), pool.mamba_pool)
             attached = cluster.attach(sidecar, role, layout, regions=regions, engine_id=role)
             axis, cache = 1 + whole.conv_slice_axis, whole.mamba_cache
             conv = [s.chunk(tp, axis)[rank] for s in cache.conv[0][:, 1].split(sections, axis)]
@@ -215,7 +215,7 @@ def test_a_convolution_with_unnamed_sections_needs_equal_tp(cluster):
 
 
 def test_a_drafters_windows_move_only_if_they_share_the_targets_pages():
-    target, draft, shard = windowed(), windowed(), Shard(4, 2, window_tokens=WINDOW)
+    target, draft, shard = windowed(), windowed(), even_shard(4, 2, window_tokens=WINDOW)
     with pytest.raises(kvferry.Error, match="pages of their own"):
         share_pool(target, shard, draft=(draft, shard))
     target.full_to_swa_index_mapping = draft.full_to_swa_index_mapping = torch.zeros(1)
@@ -226,7 +226,9 @@ def test_a_drafters_windows_move_only_if_they_share_the_targets_pages():
 @pytest.mark.parametrize("options", [{"page_size": 16}, {"size": PAGE}])
 def test_a_drafter_with_other_pages_is_refused(options):
     with pytest.raises(kvferry.Error, match="other pages"):
-        share_pool(attention(4), Shard(4, 2), draft=(attention(1, **options), Shard(1, 2)))
+        share_pool(
+            attention(4), even_shard(4, 2), draft=(attention(1, **options), even_shard(1, 2))
+        )
 
 
 def test_a_transposed_convolution_is_described_as_it_lies():
@@ -234,7 +236,7 @@ def test_a_transposed_convolution_is_described_as_it_lies():
     pool = recurrent(gated_delta())
     conv = pool.mamba_pool.mamba_cache.conv[0]
     conv.as_strided_(conv.shape, (*conv.stride()[:2], 1, conv.shape[2]))
-    _, layout = share_pool(pool, Shard(4, 2), pool.mamba_pool)
+    _, layout = share_pool(pool, even_shard(4, 2), pool.mamba_pool)
     first = layout.groups[1].layers[0].parts
     step = conv.shape[2] * conv.element_size()
     assert [part.offset - first[0].offset for part in first] == [0, step, 2 * step]

@@ -1,11 +1,14 @@
 """SGLang's own pools, shared by the plugin and moved by a real sidecar, with no engine."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from rig.halves import even_shard
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 
 import kvferry
-from kvferry.sglang.layout import Shard, share_pool
+from kvferry.sglang.layout import share_pool
 
 SLOTS = 256
 TOKENS = 75
@@ -13,7 +16,7 @@ COMMON = {"size": SLOTS, "dtype": torch.bfloat16, "device": "cpu", "enable_memor
 
 
 def attention(shard, page_size=16, kind=MHATokenToKVPool, **options):
-    heads, layers = max(1, shard.kv_heads // shard.tp_size), shard.layers // shard.pp_size
+    heads, layers = shard.heads[0].held, shard.layers // shard.pp_size
     options = {"head_num": heads, "head_dim": 8, "start_layer": shard.pp_rank * layers, **options}
     return kind(page_size=page_size, layer_num=layers, **COMMON | options)
 
@@ -33,9 +36,12 @@ def buffers(pool):
 class Side:
     def __init__(self, cluster, role, make, layers=4, heads=4, tp=1, pp=1, **options):
         self.engine_id, self.ranks = role, []
-        for shard in (Shard(layers, heads, t, tp, p, pp) for p in range(pp) for t in range(tp)):
+        unknown = {"heads": {}, "latents": ()} if options.pop("unknown", False) else {}
+        for shard in (
+            even_shard(layers, heads, t, tp, p, pp) for p in range(pp) for t in range(tp)
+        ):
             pool = make(shard, **options)
-            regions, layout = share_pool(pool, shard)
+            regions, layout = share_pool(pool, replace(shard, **unknown))
             rank = cluster.attach(
                 cluster.sidecars[0], role, layout, regions=regions, engine_id=role
             )
@@ -50,7 +56,7 @@ class Side:
         for _, pool, shard in self.ranks:
             for index, parts in buffers(pool):
                 for number, part in enumerate(parts):
-                    heads = 1 if len(parts) == 1 else shard.kv_heads
+                    heads = 1 if len(parts) == 1 else shard.heads[index].total
                     seeded = torch.Generator().manual_seed(2 * index + number)
                     whole = torch.rand(TOKENS, heads, part.shape[-1], generator=seeded)
                     first = shard.tp_rank * heads // shard.tp_size
@@ -109,7 +115,7 @@ def test_eighty_layers_with_keys_and_values_apart_are_shared(cluster):
 
 
 def test_more_allocations_than_a_packet_carries_are_refused():
-    shard = Shard(127, 1)
+    shard = even_shard(127, 1)
     with pytest.raises(kvferry.Error, match="254 allocations"):
         share_pool(attention(shard, v_head_dim=16), shard)
 
@@ -122,7 +128,7 @@ def test_another_data_type_is_incompatible(cluster):
 
 @pytest.mark.parametrize("make", [attention, latent])
 def test_the_pools_own_addresses_follow_it(make):
-    pool = make(shard := Shard(2, 2))
+    pool = make(shard := even_shard(2, 2))
     share_pool(pool, shard)
     assert set(pool.data_ptrs.tolist()) == {p.data_ptr() for _, ps in buffers(pool) for p in ps}
 
@@ -132,9 +138,20 @@ def test_a_pool_of_another_kind_is_refused_by_name():
         pass
 
     with pytest.raises(kvferry.Error, match="not a PoolWithScales"):
-        share_pool(attention(shard := Shard(2, 2), kind=PoolWithScales), shard)
+        share_pool(attention(shard := even_shard(2, 2), kind=PoolWithScales), shard)
 
 
-def test_an_uneven_share_of_heads_is_refused():
-    with pytest.raises(kvferry.Error, match="not an even share"):
-        share_pool(attention(shard := Shard(2, 3, 0, 2)), shard)
+@pytest.mark.parametrize("make", [attention, latent])
+def test_heads_that_are_not_known_go_only_to_the_same_rank(cluster, make):
+    shape = {"heads": 8, "tp": 2, "unknown": True}
+    assert_exact(*hand_over(cluster, make, shape, shape))
+    second = replace(even_shard(4, 1, 1, 2), heads={}, latents=())
+    (group,) = share_pool(make(even_shard(4, 1, 1, 2)), second)[1].groups
+    assert (group.first_head, group.heads) == (1, 2)
+
+
+@pytest.mark.parametrize("make", [attention, latent])
+def test_heads_that_are_not_known_need_equal_tp(cluster, make):
+    _, (outcome,) = hand_over(cluster, make, {"tp": 2, "unknown": True}, {"unknown": True})
+    assert outcome.reason == "incompatible"
+    assert "at TP 2" in outcome.message

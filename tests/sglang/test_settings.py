@@ -1,6 +1,7 @@
 """What the plugin refuses at start, and that it stays out of engines that did not ask for it."""
 
 import dataclasses
+import importlib
 import subprocess
 import sys
 
@@ -64,6 +65,8 @@ def test_a_bad_setting_is_named(key, value):
         ({"disaggregation_decode_allocation_policy": "prefill_complete"}, "allocation-policy"),
         ({"disaggregation_decode_host_receive_threshold": 0.5}, "host-receive-threshold"),
         ({"enable_memory_saver": True}, "--enable-memory-saver"),
+        ({"enable_flexkv": True}, "--enable-flexkv"),
+        ({"radix_cache_backend": "flexkv"}, "--radix-cache-backend"),
         ({"dcp_size": 2}, "--dcp-size"),
         ({"disaggregation_mode": "decode", "pp_size": 2}, "--pp-size"),
         ({"pp_size": 2, "optimistic_prefill_attempts": 1}, "--optimistic-prefill-attempts"),
@@ -99,8 +102,19 @@ def test_a_version_outside_the_tested_range_is_warned_of(monkeypatch, caplog, ve
     assert caplog.text.count("outside the tested range, 0.5.21 to 1.0.1") == warnings
 
 
-def test_a_missing_hook_stops_the_engine_and_names_the_versions_that_work(monkeypatch):
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "disaggregation.prefill.PrefillBootstrapQueue.create_sender",
+        "model_loader.loader._initialize_model",
+        "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.check_weights",
+    ],
+)
+def test_a_missing_hook_stops_the_engine_and_names_the_versions_that_work(monkeypatch, hook):
     monkeypatch.setenv(*next(iter(SOCKET.items())))
-    monkeypatch.delattr("sglang.srt.disaggregation.prefill.PrefillBootstrapQueue.create_sender")
-    with pytest.raises(SystemExit, match=r"create_sender.*0\.5\.21, 0\.5\.23, 1\.0\.1"):
+    importlib.import_module("kvferry.sglang.hooks")
+    monkeypatch.delattr(f"sglang.srt.{hook}")
+    with pytest.raises(
+        SystemExit, match=hook.rpartition(".")[2] + r".*0\.5\.21, 0\.5\.23, 1\.0\.1"
+    ):
         kvferry.sglang.register()

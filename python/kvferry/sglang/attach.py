@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,27 +13,32 @@ from sglang.srt import runtime_context
 from sglang.srt.utils.network import NetworkAddress
 
 from kvferry import tensors
-from kvferry.adapters import name_weights
 from kvferry.errors import Error
 from kvferry.rank import attach
 from kvferry.sglang import directory, versions
 from kvferry.sglang.auxiliary import Auxiliary
 from kvferry.sglang.blocks import BlockLists
 from kvferry.sglang.events import events_of
+from kvferry.sglang.heads import read_heads, read_latents
 from kvferry.sglang.layout import Shard, share_pool
+from kvferry.sglang.loaded import Model
 from kvferry.sglang.log import logger
 from kvferry.sglang.manager import Manager
 from kvferry.sglang.rooms import Rooms
 from kvferry.sglang.settings import Settings
 from kvferry.sglang.stages import Stages
+from kvferry.sglang.updates import Updates
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def attach_queue(queue: Any, settings: Settings) -> Manager:
+def attach_queue(
+    queue: Any, settings: Settings, models: Sequence[Model]
+) -> tuple[Manager, Updates]:
     """Every rank of an engine calls this at the same point of its start.
 
     ``queue`` is the scheduler's first: prefill's for bootstrapping, or decode's for allocation.
+    ``models`` are those that its process has loaded.
     """
     scheduler = queue.scheduler
     parallel, config = runtime_context.get_parallel(), scheduler.model_config
@@ -41,9 +47,15 @@ def attach_queue(queue: Any, settings: Settings) -> Manager:
         raise Error("kvferry hands prompts to a decode engine, so it needs a decoder-only model")
     auxiliary = Auxiliary(scheduler.disagg_metadata_buffers, config.vocab_size)
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-    shard = _shard(scheduler, config)
+    shard = _shard(scheduler, runner)
     states = getattr(scheduler.req_to_token_pool, "mamba_pool", None)
-    regions, layout = share_pool(pool, shard, states, _draft(queue, pool))
+    draft = _draft(queue, pool)
+    regions, layout = share_pool(pool, shard, states, draft)
+    # A drafter with no cache of its own computes no page.
+    drafters = scheduler.draft_worker._draft_model_runners() if draft else ()
+    by_runner = {id(model.runner): model for model in models}
+    counted = [by_runner[id(one)] for one in (runner, *drafters)]
+    updates = Updates(scheduler, counted, versions.server_options(), settings, _gather)
 
     index, count = _place_of_replica(parallel)
     if index == layout.rank == 0:
@@ -51,13 +63,14 @@ def attach_queue(queue: Any, settings: Settings) -> Manager:
     world = parallel.world_group
     # A restarted engine has another id, so nothing that its predecessor left can meet it.
     start, bootstrap = world.broadcast_object((secrets.token_hex(6), _bootstrap_address()), src=0)
-    engine_id, model = f"sglang-{mode}-{start}-{index}", settings.model or _name_weights(config)
+    engine_id, model = f"sglang-{mode}-{start}-{index}", updates.identity.model
     logger.info("kvferry: attaching to the sidecar at %s", settings.socket)
-    rank = attach(
+    updates.rank = rank = attach(
         settings.socket,
         engine_id=engine_id,
         role="kv_producer" if mode == "prefill" else "kv_consumer",
         model=model,
+        settings=updates.identity.settings,
         layout=layout,
         regions=regions,
         events=events_of(scheduler),
@@ -80,12 +93,11 @@ def attach_queue(queue: Any, settings: Settings) -> Manager:
     if overlapped and pool.device == "cpu":
         # To send a cached prefix early, SGLang may record a CUDA event whatever the device.
         os.environ["SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX"] = "0"
-    lora = getattr(runner, "lora_manager", None)
-    return Manager(
+    manager = Manager(
         rank=rank,
         page_size=pool.page_size,
         lists=BlockLists([group.kind for group in layout.groups]),
-        rooms=Rooms(lora.lora_refs if lora else {}),
+        rooms=Rooms(updates.epochs),
         auxiliary=auxiliary,
         fence=partial(tensors.fence, torch.device(pool.device), stream),
         gather=partial(_gather, parallel.attn_tp_group.cpu_group),
@@ -96,18 +108,19 @@ def attach_queue(queue: Any, settings: Settings) -> Manager:
         stages=_stages(parallel) if pipelined and versions.FIRST_STAGE_DECIDES else None,
         overlapped=overlapped,
     )
+    return manager, updates
 
 
-def _shard(scheduler: Any, config: Any) -> Shard:
+def _shard(scheduler: Any, runner: Any) -> Shard:
     parallel = runtime_context.get_parallel()
     return Shard(
-        layers=config.num_attention_layers,
-        kv_heads=config.get_total_num_kv_heads(),
+        layers=runner.model_config.num_attention_layers,
+        heads=read_heads(runner.model),
+        latents=read_latents(runner.model),
         tp_rank=parallel.attn_tp_rank,
         tp_size=parallel.attn_tp_size,
         pp_rank=parallel.pp_rank,
         pp_size=parallel.pp_size,
-        window_kv_heads=config.get_swa_num_kv_heads(1),
         window_tokens=versions.window_tokens(scheduler),
     )
 
@@ -123,7 +136,7 @@ def _draft(queue: Any, target: Any) -> tuple[Any, Shard] | None:
     if pool is None or pool is target:
         return None
     runner = queue.scheduler.draft_worker._draft_model_runners()[0]
-    return pool, _shard(queue.scheduler, runner.model_config)
+    return pool, _shard(queue.scheduler, runner)
 
 
 def _stages(parallel: Any) -> Stages:
@@ -145,13 +158,6 @@ def _bootstrap_address() -> str:
         host = NetworkAddress.parse(first).host if first else _LOOPBACK[host]
     port = runtime_context.get_disagg().disaggregation_bootstrap_port
     return str(NetworkAddress(host, port).to_host_port_str())
-
-
-def _name_weights(config: Any) -> str:
-    # A model in object storage is copied to a folder with a random name, which is then its path.
-    source = getattr(config, "model_weights", None) or config.model_path
-    rope = getattr(config.hf_text_config, "rope_parameters", None)
-    return name_weights(str(source), config.revision, config.quantization, rope)
 
 
 def _gather(group: Any, value: Any) -> list[Any]:

@@ -5,39 +5,84 @@ from __future__ import annotations
 import os
 import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from sglang.srt.disaggregation.kv_events import EventPublisherFactory
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from kvferry.sglang import directory, events, internals, polls, versions
+from kvferry.sglang import directory, events, internals, loaded, polls, versions
 from kvferry.sglang.attach import attach_queue
 from kvferry.sglang.manager import Manager
 from kvferry.sglang.parking import Parking
 from kvferry.sglang.receiver import Receiver
 from kvferry.sglang.sender import Sender
 from kvferry.sglang.settings import Settings, read_settings, refuse_unsupported
+from kvferry.sglang.updates import Updates
 
 _CLASSES = {"sender": Sender, "receiver": Receiver, "bootstrap_server": directory.Server}
+
+# The requests that may write to weights, as methods of the scheduler's weight updater.
+_UPDATES = (
+    "begin_weight_update",
+    "end_weight_update",
+    "update_weights_from_disk",
+    "update_weights_from_distributed",
+    "update_weights_from_ipc",
+    "update_weights_from_tensor",
+    *(["plugin_weight_update"] if versions.UPDATES_BY_PLUGIN else []),
+)
+_READERS = ("safetensors", "fastsafetensors", "buffered_multi_thread_safetensors")
 
 Original = Callable[..., Any]
 
 
+@dataclass
+class _Process:
+    """What the hooks in a scheduler's process share."""
+
+    settings: Settings
+    parking: Parking = field(default_factory=Parking)
+    models: loaded.Loaded = field(default_factory=loaded.Loaded)
+    #: Set before the scheduler takes its first request.
+    updates: Updates = field(init=False)
+
+
 def install() -> None:
-    settings, parking = read_settings(os.environ), Parking()
+    process = _Process(settings := read_settings(os.environ))
+    models = process.models
+    scheduler, loader = "managers.scheduler.Scheduler", "model_loader.loader"
+    updater = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+    writer = "model_executor.model_runner_components.weight_updater.WeightUpdater"
+    offloader = "disaggregation.decode_kvcache_offload_manager.DecodeKVCacheOffloadManager"
     prefill, decode = "disaggregation.prefill", "disaggregation.decode"
     hooks: dict[str, Callable[..., Any]] = {
-        "managers.scheduler.Scheduler.__init__": _check,
+        f"{scheduler}.__init__": _check,
         "disaggregation.utils.get_kv_class": _choose_class,
-        f"{prefill}.PrefillBootstrapQueue._init_kv_manager": partial(_attach, settings, parking),
-        f"{decode}.DecodePreallocQueue._init_kv_manager": partial(_attach, settings, parking),
+        f"{prefill}.PrefillBootstrapQueue._init_kv_manager": partial(_attach, process),
+        f"{decode}.DecodePreallocQueue._init_kv_manager": partial(_attach, process),
         f"{prefill}.PrefillBootstrapQueue.create_sender": _create_sender,
         f"{decode}.DecodePreallocQueue._create_receiver_and_enqueue": _create_receiver,
         "disaggregation.utils._all_reduce_polls": polls.agree,
-        "mem_cache.common.release_kv_cache": parking.release,
-        "managers.scheduler.Scheduler.process_batch_result": _then_flush,
-        "managers.scheduler.Scheduler.on_idle": _then_flush,
+        "mem_cache.common.release_kv_cache": partial(_release, process),
+        f"{scheduler}.process_batch_result": _then_flush,
+        f"{scheduler}.on_idle": _then_flush,
+        # What is loaded.
+        "model_executor.model_runner.ModelRunner.load_model": models.load_model,
+        f"{loader}._initialize_model": models.build,
+        f"{loader}.DefaultModelLoader._get_weights_iterator": models.open,
+        **{f"model_loader.weight_utils.{one}_weights_iterator": models.read for one in _READERS},
+        "lora.lora.LoRAAdapter._process_weight": loaded.load_adapter_tensor,
+        # What changes it.
+        **{f"{updater}.{one}": partial(_update, process) for one in _UPDATES},
+        f"{writer}.update_weights_from_tensor": partial(_write, process),
+        f"{updater}.check_weights": partial(_check_weights, process),
+        f"{scheduler}.handle_rpc_request": partial(_call, process),
+        f"{scheduler}.handle_update_weight_version": partial(_set_version, process),
+        # What keeps older pages apart.
+        f"{scheduler}._maybe_namespace_elastic_radix_cache": partial(_stamp, process),
+        f"{offloader}.offload_kv_cache": partial(_offload, process),
     }
     if versions.FIRST_STAGE_DECIDES:
         mixin = f"{prefill}.SchedulerDisaggregationPrefillMixin"
@@ -63,10 +108,63 @@ def _choose_class(original: Original, transfer_backend: Any, class_type: Any) ->
     return original(transfer_backend, class_type)
 
 
-def _attach(settings: Settings, parking: Parking, _original: Original, queue: Any) -> Manager:
+def _attach(process: _Process, _original: Original, queue: Any) -> Manager:
     with internals():
-        parking.scheduler = queue.scheduler
-        return attach_queue(queue, settings)
+        process.parking.scheduler = queue.scheduler
+        manager, process.updates = attach_queue(queue, process.settings, process.models.models)
+        return manager
+
+
+def _update(process: _Process, original: Original, updater: Any, request: Any) -> Any:
+    with process.updates.changing(is_update=True):
+        return original(updater, request)
+
+
+def _check_weights(process: _Process, original: Original, updater: Any, request: Any) -> Any:
+    """One of its actions fills the weights with noise."""
+    handle = _update if request.action == "reset_tensors" else _call
+    return handle(process, original, updater, request)
+
+
+def _call(process: _Process, original: Original, handler: Any, request: Any) -> Any:
+    with process.updates.changing(is_update=False):
+        return original(handler, request)
+
+
+def _write(
+    process: _Process,
+    original: Original,
+    writer: Any,
+    named_tensors: Any,
+    load_format: str | None = None,
+) -> Any:
+    """A direct or a custom loader writes what it likes, and maybe among tensors that are seen."""
+    if load_format not in (None, "flattened_bucket"):
+        process.updates.edited(writer.get_model())
+    return original(writer, named_tensors, load_format)
+
+
+def _set_version(process: _Process, original: Original, scheduler: Any, request: Any) -> Any:
+    answer = original(scheduler, request)
+    process.updates.version_changed()
+    return answer
+
+
+def _stamp(process: _Process, original: Original, scheduler: Any, req: Any) -> None:
+    process.updates.epochs.stamp(req)
+    original(scheduler, req)
+
+
+def _release(process: _Process, free: Original, req: Any, *args: Any, **options: Any) -> None:
+    """Pages that two sets of weights have computed belong in no cache."""
+    # SGLang may run requests of its own before it attaches.
+    if hasattr(process, "updates") and process.updates.epochs.spans_a_change(req):
+        req.skip_radix_cache_insert = True
+    process.parking.release(free, req, *args, **options)
+
+
+def _offload(process: _Process, original: Original, offloader: Any, req: Any) -> Any:
+    return not process.updates.epochs.spans_a_change(req) and original(offloader, req)
 
 
 def _create_sender(original: Original, queue: Any, req: Any, *args: Any, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from kvferry import tensors
 from kvferry.errors import Error
 from kvferry.layout import Group, Layer, Part, PoolLayout
 from kvferry.pool import Region
+from kvferry.sglang.heads import Heads
 from kvferry.sglang.pools import Cache, Shard, follow_move, paged_caches, state_caches
 
 __all__ = ["Shard", "share_pool"]
@@ -23,7 +24,7 @@ def share_pool(
 ) -> tuple[list[Region], PoolLayout]:
     """A block is one of SGLang's pages, or a slot of the Mamba pool ``states``, by its own number.
 
-    ``draft`` is the drafter's pool, which has the same page numbers, and the drafter's totals.
+    ``draft`` is the drafter's pool, which has the same page numbers, and the drafter's shard.
     """
     caches = list(paged_caches(pool, shard))
     if draft is not None:
@@ -64,22 +65,20 @@ def _draft_caches(pool: Any, shard: Shard, target: Any, layers: int) -> Iterator
 
 def _group_of(cache: Cache, shard: Shard) -> Group:
     """The group that a cache belongs in, with no layers yet."""
-    (blocks, held, tokens), heads = cache.parts[0].shape[:3], cache.heads
-    fewer, more = sorted((heads, shard.tp_size))
-    if held != max(1, heads // shard.tp_size) or more % fewer:
-        raise Error(
-            f"this rank holds {held} of the {heads} heads of layer {cache.layer} ({cache.format}), "
-            f"which is not an even share of --tp-size {shard.tp_size}"
-        )
+    (blocks, held, tokens), heads, named = cache.parts[0].shape[:3], cache.heads, cache.format
+    if heads is None or heads.held != held:
+        # Each rank's are then taken to be its own, so that only the same rank can load them.
+        heads = Heads(held * shard.tp_size, held * shard.tp_rank, held)
+        named += f" at TP {shard.tp_size}"
     return Group(
         kind=cache.kind,
         num_blocks=blocks,
         block_tokens=tokens,
         window_tokens=shard.window_tokens if cache.kind == "window" else 0,
-        heads=heads,
-        first_head=shard.tp_rank * heads // shard.tp_size,
+        heads=heads.total,
+        first_head=heads.first,
         local_heads=held,
-        format=cache.format,
+        format=named,
         packing=cache.packing,
         layers=(),
     )

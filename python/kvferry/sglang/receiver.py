@@ -19,6 +19,7 @@ from kvferry.outcome import Outcome
 from kvferry.sglang import polls
 from kvferry.sglang.blocks import SPARE_BLOCK
 from kvferry.sglang.directory import Replica
+from kvferry.sglang.epochs import CHANGED
 from kvferry.sglang.log import logger
 from kvferry.sglang.manager import Fence, Manager
 from kvferry.sglang.rooms import Claim, Visit
@@ -69,6 +70,7 @@ class Receiver:
     ) -> None:
         """SGLang has allocated ``kv_indices`` for the tokens from ``decode_prefix_len`` on."""
         self._allocated, self._aux_index = True, aux_index
+        self._check_epoch()
         if self._cause is not None or self._claim is None:
             return
         manager, claim = self.kv_mgr, self._claim
@@ -93,6 +95,7 @@ class Receiver:
         manager.rank.cancel(f"{self._name} gate")
 
     def poll(self) -> int:
+        self._check_epoch()
         if not self._allocated:
             if self._claim is None and time.monotonic() - self._began > _LOOK_UP_SECONDS:
                 self._fail(f"peer_unreachable: {self._address} took too long to answer")
@@ -117,6 +120,11 @@ class Receiver:
 
     def clear(self) -> None:
         self._fail("the request has ended")
+
+    def _check_epoch(self) -> None:
+        """What it has cached or loaded would be of the weights before."""
+        if self._cause is None and self.kv_mgr.rooms.spans_a_change(self._visit):
+            self._fail(CHANGED)
 
     def _hold(self, prefill: Future[list[Replica]]) -> None:
         if unanswered := prefill.exception():

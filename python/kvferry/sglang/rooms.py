@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,13 @@ import torch
 
 from kvferry.errors import Error
 from kvferry.sglang.directory import Replica
+from kvferry.sglang.epochs import Epochs, stamp_of
 from kvferry.ticket import Ticket, new_ticket
 from kvferry.tokens import Digest, Tokens
 
 _MAX_ROOMS = 1 << 16
+# These change what a token attends to, or how it is embedded. Older versions lack some.
+_STRUCTURE = ("token_type_ids", "multi_item_delimiter_indices", "decision_layout")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Visit:
     turn: int
     token_ids: Tokens
     context: bytes
+    epoch: int
 
     def claims(self, prefill: Replica) -> tuple[Claim, Claim]:
         """The prompt's, and the gate's."""
@@ -60,9 +64,8 @@ class Visit:
 class Rooms:
     """Counts the uses of recent rooms. All ranks see the same requests in the same order."""
 
-    def __init__(self, adapters: Mapping[str, Any]) -> None:
-        """``adapters`` is the engine's live table of LoRA adapters, by id."""
-        self._adapters = adapters
+    def __init__(self, epochs: Epochs) -> None:
+        self._epochs = epochs
         self._turns: OrderedDict[Hashable, int] = OrderedDict()
 
     def enter(self, req: Any, prefill: str = "") -> Visit:
@@ -74,16 +77,17 @@ class Rooms:
         self._turns[prefill, room] = turn + 1
         if len(self._turns) > _MAX_ROOMS:
             self._turns.popitem(last=False)
-        return Visit(room, turn, Tokens(req.origin_input_ids), self._context(req))
+        tokens = Tokens(req.origin_input_ids)
+        return Visit(room, turn, tokens, self._context(req), stamp_of(req).epoch)
+
+    def spans_a_change(self, visit: Visit) -> bool:
+        return visit.epoch != self._epochs.now
 
     def _context(self, req: Any) -> bytes:
         """All but the tokens that decides a prompt's keys and values, or who may share them."""
-        context = {"salt": req.cache_salt, "key": req.extra_key}
-        if req.lora_id is not None:
-            # An adapter that was loaded at run time has another id in each engine.
-            adapter = self._adapters.get(req.lora_id)
-            context["lora"] = [adapter.lora_name, adapter.lora_path] if adapter else req.lora_id
-            context["key"] = req.extra_key.removesuffix(req.lora_id)
+        stamp = stamp_of(req)
+        context: dict[str, Any] = {"salt": stamp.salt, "key": stamp.key, "lora": stamp.adapter}
+        context |= {name: getattr(req, name, None) for name in _STRUCTURE}
         if req.multimodal_inputs is not None:
             context["media"] = [
                 [item.hash, item.offsets] for item in req.multimodal_inputs.mm_items

@@ -16,8 +16,9 @@ from sglang.srt.disaggregation.base.conn import KVTransferMetric
 
 from kvferry.errors import Error
 from kvferry.sglang import polls, versions
+from kvferry.sglang.epochs import CHANGED
 from kvferry.sglang.manager import Fence, Lease, Manager
-from kvferry.sglang.rooms import Claim
+from kvferry.sglang.rooms import Claim, Visit
 
 # A load that waits for prefill renews nothing, so a request that queues here must.
 _RENEW_SECONDS = 0.5
@@ -32,6 +33,7 @@ class Sender:
     def __init__(self, mgr: Manager, bootstrap_room: int | None = None, **_: object) -> None:
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
         self._name = ""
+        self._visit: Visit | None = None
         self._leases: list[tuple[Lease, Claim]] = []
         self._cause: str | None = None
         self._tokens = 0
@@ -47,7 +49,9 @@ class Sender:
         manager = self.kv_mgr
         self._name = manager.request_id(req)
         try:
-            visit = manager.rooms.enter(req)
+            self._visit = visit = manager.rooms.enter(req)
+            if self._spans_a_change():
+                raise Error(CHANGED)
             expected = visit.room % manager.replica_count
             if req.disagg_prefill_dp_rank is None and expected != manager.replica_index:
                 raise Error(
@@ -191,8 +195,12 @@ class Sender:
 
     def _fail(self, cause: str) -> None:
         if self._cause is None:
-            self._cause = cause
+            self._cause = CHANGED if self._spans_a_change() else cause
             self._release()
+
+    def _spans_a_change(self) -> bool:
+        """The change has ended any lease that it had, or else aborted it."""
+        return self._visit is not None and self.kv_mgr.rooms.spans_a_change(self._visit)
 
     def _release(self) -> None:
         self.kv_mgr.collect()

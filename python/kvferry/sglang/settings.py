@@ -21,6 +21,7 @@ _SWITCHES = {
     "enable_kv_cache_sharding": "it spreads pages over ranks",
     "enable_pd_role_switch": "a rank attaches in one role",
     "elastic_ep_backend": "it changes an engine's ranks",
+    "enable_flexkv": "it knows a page by its tokens alone, whatever computed it",
     "disaggregation_enable_kv_checksum": "its checksums cover another backend's byte ranges",
 }
 #: The same among SGLang's environment variables.
@@ -33,7 +34,7 @@ _VARIABLES = {
 @dataclass(frozen=True)
 class Settings:
     socket: str
-    #: Names the weights. Prefill and decode must agree. By default the engine's model says.
+    #: Names the weights that the engine starts with, in place of their tensors.
     model: str | None
     attach_timeout: float
 
@@ -78,6 +79,8 @@ def refuse_unsupported(
             raise Error(f"kvferry cannot serve a {mode} engine with {name} ({why}); unset it")
 
     refused = {name: why for name, why in _SWITCHES.items() if options[name]}
+    if options["radix_cache_backend"] == "flexkv":
+        refused["radix_cache_backend"] = _SWITCHES["enable_flexkv"]
     for name in ("attn_cp_size", "dcp_size"):
         if options[name] > 1:
             refused[name] = "it spreads a prompt's tokens over ranks in SGLang's own way"

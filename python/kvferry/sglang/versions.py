@@ -12,6 +12,7 @@ from typing import Any
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.arg_utils import record_fields
 from sglang.srt.disaggregation import utils
+from sglang.srt.managers import io_struct
 from sglang.srt.server_args import ServerArgs
 
 import sglang
@@ -20,6 +21,8 @@ from kvferry.sglang.log import logger
 
 #: From 1.0 on, the first pipeline stage decides for all of them when a transfer has ended.
 FIRST_STAGE_DECIDES = hasattr(utils, "poll_and_all_reduce_transfer_release_pp")
+#: From 1.0 on, a platform may bring its own way to update weights.
+UPDATES_BY_PLUGIN = hasattr(io_struct, "PluginWeightUpdateReqInput")
 #: What the older versions do, where they lack the setting.
 _LATER_OPTIONS = {
     "disaggregation_decode_allocation_policy": "early",
@@ -92,6 +95,13 @@ def drafts_in_rings(queue: Any) -> bool:
     ring = getattr(queue, "draft_kv_ring", None) or getattr(queue, "corrector_context", None)
     asked = getattr(runtime_context.get_spec(), "speculative_dflash_draft_kv_ring", False)
     return bool(ring or asked or getattr(queue, "corrector_on_wire", False))
+
+
+def kv_rank(projection: Any) -> int:
+    """This rank's place among those that share the keys and values of a ``QKVParallelLinear``."""
+    if hasattr(projection, "kv_tp_group"):
+        return int(projection.kv_tp_group.rank_in_group) if projection.kv_tp_group else 0
+    return int(projection.kv_tp_rank)
 
 
 def take_send_event(sender: Any) -> Any:

@@ -24,7 +24,9 @@ PAGE = 16
 _KEY = "administrator"
 
 _ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).parents[1] / "stand_in"),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[1] / "stand_in"), os.environ.get("PYTHONPATH")])
+    ),
     "PYTHONUNBUFFERED": "1",
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",
@@ -121,9 +123,9 @@ class Server:
 class Engine(Server):
     """With a sidecar, ``mode`` is prefill or decode. Keyword arguments become flags."""
 
-    def __init__(self, site, mode=None, sidecar=None, model=SMOL, patched=False, **flags):
+    def __init__(self, site, mode=None, sidecar=None, model=SMOL, patched=False, env=(), **flags):
         self.sidecar, self.bootstrap_port = sidecar, free_port()
-        flags, env = {**_DEFAULTS, "nccl_port": free_port(), **flags}, {}
+        flags, env = {**_DEFAULTS, "nccl_port": free_port(), **flags}, dict(env)
         if mode:
             env["SGLANG_KVFERRY_SOCKET"] = sidecar.socket
             flags |= {"disaggregation_mode": mode, "disaggregation_transfer_backend": "nixl"}

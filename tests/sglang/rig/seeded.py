@@ -12,8 +12,8 @@ VOCABULARY = 512
 TOLERANCE = 1e-3
 
 
-def seeded(kind, **fields):
-    torch.manual_seed(0)
+def seeded(kind, seed=0, **fields):
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.1}
     config = AutoConfig.for_model(kind, vocab_size=VOCABULARY, **sizes | fields)
@@ -30,9 +30,9 @@ def send_both(prefill, decode, body):
     return prefill.send(body), decode.send(body)
 
 
-def assert_serves(model, prefill, decode, tokens, new_tokens=4):
+def assert_serves(model, prefill, decode, tokens, new_tokens=4, **fields):
     """Returns what decode's reply says about the request."""
-    prefilled, decoded = send_both(prefill, decode, request(tokens, new_tokens))
+    prefilled, decoded = send_both(prefill, decode, request(tokens, new_tokens, **fields))
     steps = logprobs(decoded)
     assert prefilled.result().is_success
     with torch.no_grad():

@@ -1,7 +1,7 @@
 """Starts SGLang with torch's own attention able to read a window's pool, and to speculate.
 
-SGLang's CPU backend for both needs AMX and its compiled kernels. Each of an engine's processes
-imports this again, as its main module.
+SGLang's CPU backend for both needs AMX and its compiled kernels. LoRA runs too, with no pinned
+memory. Each of an engine's processes imports this again, as its main module.
 """
 
 import copy
@@ -39,6 +39,13 @@ def _gated_norm(self, x, gate):
     return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps) * functional.silu(gate)
 
 
+def _unpinned(make):
+    return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+
+# SGLang's LoRA layers ask for pinned memory whatever the device.
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda self: self
 FusedRMSNormGated.forward = _gated_norm
 TorchNativeAttnBackend.forward_extend = _patch(TorchNativeAttnBackend.forward_extend)
 TorchNativeAttnBackend.forward_decode = _patch(TorchNativeAttnBackend.forward_decode)

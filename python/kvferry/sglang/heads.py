@@ -1,0 +1,73 @@
+"""Which of a layer's KV heads this rank holds, read from the modules that SGLang has built.
+
+A model's configuration does not say: its layers may differ from it, and from each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import QKVParallelLinear, ReplicatedLinear
+from sglang.srt.layers.radix_attention import RadixAttention
+
+from kvferry.sglang import versions
+
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """This rank has ``held`` of the ``total``, from ``first`` on."""
+
+    total: int
+    first: int
+    held: int
+
+
+def read_heads(model: torch.nn.Module) -> dict[int, Heads]:
+    """By layer. A layer is left out unless all that write its cache are known to agree."""
+    found: dict[int, set[Heads | None]] = {}
+    for attention, beside in _attentions(model):
+        fused = [one for one in beside.values() if isinstance(one, QKVParallelLinear)]
+        shares = {_share(one, attention) for one in fused} or {None}
+        found.setdefault(attention.layer_id, set()).update(shares)
+    agreed = {layer: shares.pop() for layer, shares in found.items() if len(shares) == 1}
+    return {layer: heads for layer, heads in agreed.items() if heads is not None}
+
+
+def read_latents(model: torch.nn.Module) -> set[int]:
+    """The layers whose latent cache every rank computes whole."""
+    return {
+        attention.layer_id
+        for attention, beside in _attentions(model)
+        if any("kv_a_proj" in n and isinstance(one, ReplicatedLinear) for n, one in beside.items())
+    }
+
+
+def _share(projection: Any, attention: Any) -> Heads | None:
+    held = projection.num_kv_heads
+    # A checkpoint that is already cut up may have put any heads on this rank.
+    if projection.use_presharded_weights or attention.tp_k_head_num != held:
+        return None
+    first = versions.kv_rank(projection) // projection.num_kv_head_replicas * held
+    return Heads(projection.total_num_kv_heads, first, held)
+
+
+def _attentions(model: torch.nn.Module) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each attention, and the other modules of its owner."""
+    for owner in model.modules():
+        if not isinstance(owner, _CONTAINERS):
+            beside = dict(_members(owner))
+            yield from ((one, beside) for one in beside.values() if isinstance(one, RadixAttention))
+
+
+def _members(owner: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in owner.named_children():
+        if isinstance(child, _CONTAINERS):
+            yield from _members(child, f"{prefix}{name}.")
+        else:
+            # LoRA wraps the layers that it changes.
+            yield prefix + name, getattr(child, "base_layer", child)

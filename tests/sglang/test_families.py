@@ -69,3 +69,56 @@ def test_layers_with_unequal_heads_arrive_in_place(cluster, tmp_path, producer_t
     loads = [rank.load("r", ticket, [[1], [1]], list(range(PAGE))) for rank, _ in targets]
     assert [load.result(60).status for load in loads] == ["loaded"] * consumer_tp
     assert all((keys == numbers).all() for _, layers in targets for keys, numbers in layers)
+
+
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+LATENT = {"rope_parameters": YARN | {"rope_theta": 10000.0}, "moe_layer_freq": 1}
+LATENT |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+#: What published checkpoints have, and Transformers' defaults lack.
+FIELDS = {
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "hy_v4"), LATENT),
+    "exaone4": {"sliding_window_pattern": "LLLG"},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "hy_v3": {"route_norm": True},
+    "minimax_m2": {"scoring_func": "sigmoid"},
+}
+
+
+def families():
+    """Each of SGLang's classes for which Transformers has a configuration, and its type."""
+    served = set(ModelRegistry.get_supported_archs())
+    tables = (
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    )
+    return {name: kind for table in tables for kind, name in table.items() if name in served}
+
+
+@pytest.mark.long
+def test_every_familys_heads_are_those_that_it_loads(tmp_path):
+    built, unknown, latent = {1: set(), 2: set(), 8: set()}, set(), set()
+    for name, kind in families().items():
+        (folder := tmp_path / name).mkdir()
+        config = AutoConfig.for_model(kind).to_dict() | FIELDS.get(kind, {})
+        (folder / "config.json").write_text(json.dumps(config | {"architectures": [name]}))
+        for rank, size in ((0, 1), (1, 2), (2, 8), (7, 8)):
+            with as_rank(rank, size):
+                try:
+                    model, _ = build(folder)
+                except Exception as error:
+                    print(f"{name} does not build at TP {size}: {error!r:.200}")
+                    continue
+                heads, latents, taken = read_heads(model), read_latents(model), loaded_heads(model)
+            built[size].add(name)
+            for layer, said in heads.items():
+                held = list(range(said.first, said.first + said.held))
+                assert (held, said.total) == taken[layer], (name, rank, size, layer)
+            if latents:
+                latent.add(name)
+            layers = {one.layer_id for one in model.modules() if isinstance(one, RadixAttention)}
+            if layers - heads.keys() - latents:
+                unknown.add(name)
+    assert all(len(names) >= 60 for names in built.values())
+    assert {"DeepseekV3ForCausalLM", "KimiLinearForCausalLM"} <= latent
+    # These load only at equal TP.
+    assert unknown == {"HrmTextForCausalLM", "ZayaForCausalLM"}

@@ -62,3 +62,21 @@ def test_all_ranks_agree_on_an_abort_between_chunks(fleet, shape, side):
     assert "abort" in prefilled.result().text.lower() or "released" in refusal(prefilled)
     prefill.wait_idle()
     assert_serves(fleet.model, prefill, fleet.decode, prompt(40, VOCABULARY))
+
+
+def test_engines_of_any_shape_meet_again_after_an_update(fleet, site):
+    """This one goes last, since it leaves other weights."""
+    path = save(model := seeded("llama", seed=1), site, "new")
+    asked, update = (
+        prompt(3 * CHUNK + 5, VOCABULARY),
+        {"model_path": str(path), "flush_cache": False},
+    )
+    for prefill in (fleet.staged, fleet.split):
+        assert_serves(fleet.model, prefill, fleet.decode, asked)
+        prefill.post("/update_weights_from_disk", **update).raise_for_status()
+        prefilled, decoded = send_both(prefill, fleet.decode, request(prompt(40, VOCABULARY)))
+        assert "the weights differ" in refusal(decoded)
+        prefilled.result()
+    fleet.decode.post("/update_weights_from_disk", **update).raise_for_status()
+    for prefill in (fleet.staged, fleet.split):
+        assert_serves(model, prefill, fleet.decode, asked)

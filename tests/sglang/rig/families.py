@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 
 def _group(rank=0, size=1):
     ends = {"is_first_rank": rank == 0, "is_last_rank": rank == size - 1}
+    ends |= {"rank": rank, "cpu_group": None, "device_group": None}
     return SimpleNamespace(rank_in_group=rank, world_size=size, ranks=list(range(size)), **ends)
 
 
@@ -23,6 +24,7 @@ def as_rank(rank, size):
     place |= {"moe_ep_rank": 0, "moe_ep_group": _group(), "moe_dp_rank": 0}
     for name in ("tp", "attn_tp", "moe_tp"):
         place |= {f"{name}_rank": rank, f"{name}_group": _group(rank, size)}
+    place["world_group"] = _group(rank, size)
     flags = {"tp_size": size, "device": "cpu", "attention_backend": "torch_native"}
     with get_context().override_server_args(**flags), get_parallel().override(**place):
         try:

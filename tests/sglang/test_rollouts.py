@@ -84,8 +84,10 @@ def send_tensors(engine, *buckets, **more):
 
 
 def mismatch(prefill, decode, **fields):
-    prefilled, decoded = send_both(prefill, decode, request(tokens(), **fields))
+    prefilled, decoded = send_both(prefill, decode, body := request(tokens(), **fields))
     said = refusal(decoded)
+    # With another prompt, it would wait for its lease to expire.
+    prefill.abort(body)
     prefilled.result()
     return said
 
@@ -227,12 +229,16 @@ def test_an_adapter_is_known_by_its_content(fleet, tmp_path, first):
     config, tensors, merged = adapter(fleet.old, folder, 2)
     call(fleet.both[first], "/unload_lora_adapter", lora_name=name)
     call(fleet.both[first], "/load_lora_adapter", lora_name=name, lora_path=str(folder))
-    assert "kvferry: prompt_mismatch" in mismatch(*fleet.both, lora_path=name)
-
     other, given = fleet.both[1 - first], {"serialized_named_tensors": [serialized(tensors)]}
     call(other, "/unload_lora_adapter", lora_name=name)
     call(other, "/load_lora_adapter_from_tensors", lora_name=name, config_dict=config, **given)
     assert_serves(merged, *fleet.both, asked, lora_path=name)
+
+    # This goes last, since 0.5.21 never unloads an adapter for which a request has failed.
+    adapter(fleet.old, folder, 3)
+    call(fleet.both[first], "/unload_lora_adapter", lora_name=name)
+    call(fleet.both[first], "/load_lora_adapter", lora_name=name, lora_path=str(folder))
+    assert "kvferry: prompt_mismatch" in mismatch(*fleet.both, lora_path=name)
 
 
 @pytest.mark.long

@@ -71,9 +71,18 @@ def test_engines_of_any_shape_meet_again_after_an_update(fleet, site):
         prompt(3 * CHUNK + 5, VOCABULARY),
         {"model_path": str(path), "flush_cache": False},
     )
+
+    def every_stage_is_renamed():
+        names = [rank["model"] for rank in fleet.staged.sidecar.status()["ranks"]]
+        return len(names) == 2 and before not in names
+
+    before = fleet.staged.sidecar.status()["ranks"][0]["model"]
     for prefill in (fleet.staged, fleet.split):
         assert_serves(fleet.model, prefill, fleet.decode, asked)
         prefill.post("/update_weights_from_disk", **update).raise_for_status()
+        if prefill is fleet.staged:
+            # SGLang answers once the first stage is done.
+            wait_for(every_stage_is_renamed, "the last stage's update")
         prefilled, decoded = send_both(prefill, fleet.decode, request(prompt(40, VOCABULARY)))
         assert "the weights differ" in refusal(decoded)
         prefilled.result()

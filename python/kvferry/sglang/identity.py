@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from kvferry import checkpoint
-from kvferry.identity import fields_of, rotary_fields
+from kvferry.identity import code_fields, fields_of, rotary_fields
 from kvferry.sglang.loaded import Model
 
 #: The server's arguments that change a page, and do not show in the model's configuration.
@@ -56,13 +56,13 @@ def settings_of(
     built, config = model.runner.model, model.runner.model_config
     flags = {name: options.get(name) for name in (DRAFTER_FLAGS if is_drafter else FLAGS)}
     flags |= {"dtype": config.dtype, "quantization": config.quantization}
-    flags["model_impl"] = type(built).__name__
     if (experts := options.get("kt_weight_path")) and not is_drafter:
         # These experts are read from a folder of their own, past the model's loader.
         flags["kt_weight_path"] = checkpoint.name_of(checkpoint.read_folder(experts))
         flags |= {name: options[name] for name in ("kt_method", "kt_num_gpu_experts")}
     for name, value in flags.items():
         fields += fields_of(value or None, f"--{name.replace('_', '-')}")
+    fields += code_fields(built)
     fields += rotary_fields(built)
     if options["quantization_param_path"]:
         fields += _scales(built, gather)

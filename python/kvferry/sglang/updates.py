@@ -45,7 +45,7 @@ class Updates:
     ) -> None:
         """Every rank calls this together. ``models`` has the target, and then any drafters."""
         self._scheduler, self._models, self._options = scheduler, models, options
-        self._gather, self._timeout = gather, settings.attach_timeout
+        self._gather = gather
         self._naming = Naming(settings.model, _dummy_name(options))
         self._in_session = False
         parallel = runtime_context.get_parallel()
@@ -112,11 +112,14 @@ class Updates:
         )
         return {TARGET: target, DRAFTER: drafter}
 
-    def _name(self) -> Identity:
+    def _from_each(self, value: Any) -> list[Any]:
         """Stages and replicas get a request at different times, so they cannot wait for others."""
         parallel = runtime_context.get_parallel()
         group = parallel.attn_tp_group if self._options[_LOCAL] else parallel.tp_group
-        first, *parts = self._gather(group.cpu_group, Part(self._read(), ()))
+        return self._gather(group.cpu_group, value)
+
+    def _name(self) -> Identity:
+        first, *parts = self._from_each(Part(self._read(), ()))
         first = dataclasses.replace(first, settings=self._settings)
         return self._naming.identity([first, *parts, *self._drafters], _version())
 
@@ -131,8 +134,9 @@ class Updates:
             self._scheduler.abort_request(AbortReq(rid="", abort_all=True))
         self._take(identity)
         logger.info("kvferry: the weights are now %r", identity.model)
-        if not self.rank.rename(identity.model, identity.settings, self._timeout):
-            logger.warning("kvferry: the sidecar is away; this rank attaches when it is back")
+        # The first rank answers for all, and a request may follow at once.
+        if not all(self._from_each(self.rank.rename(identity.model, identity.settings))):
+            logger.warning("kvferry: a sidecar is away; its ranks attach when it is back")
 
     def _take(self, identity: Identity) -> None:
         self.identity = identity

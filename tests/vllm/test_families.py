@@ -3,6 +3,7 @@
 families.toml names each family under its verdict, so one that stops being checked fails this test.
 """
 
+import importlib
 import json
 import os
 import subprocess
@@ -10,7 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import tomllib
+
+tomllib = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
 
 HERE = Path(__file__).parent
 

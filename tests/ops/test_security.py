@@ -56,7 +56,7 @@ def test_tls_hides_pages_and_control_messages_from_the_path(cluster, ours, tls):
     proxy.heard = bytearray()
     handoff = Handoff(producer, consumer, 64, address=proxy.address).offer()
     assert handoff.load().result(30).status == "loaded"
-    for secret in (b"test-model", handoff.expected[0, 0, 0].tobytes()):
+    for secret in (producer.engine_id.encode(), handoff.expected[0, 0, 0].tobytes()):
         assert (secret in proxy.heard) != tls
 
 

@@ -164,9 +164,14 @@ def by_route(fleet, route):
     sidecar.env = usual | ROUTES[route].env
     try:
         fleet.restart_producer_sidecar(staging_size="2MiB")
+        # Under `auto` NIXL has no TCP, which both of these routes need.
+        fleet.consumer_sidecar.flags["transport"] = "nixl"
+        fleet.restart_consumer_sidecar()
         yield
     finally:
         sidecar.env = usual
+        del fleet.consumer_sidecar.flags["transport"]
+        fleet.restart_consumer_sidecar()
 
 
 @pytest.mark.parametrize("route", ["nixl-writes", "nixl-reads"])

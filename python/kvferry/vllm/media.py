@@ -22,20 +22,28 @@ Medium = tuple[str, int, int]
 _HOOKS = (
     "vllm.renderers.base:BaseRenderer._process_mm_uuids",
     "vllm.multimodal.processing.inputs:ProcessorInputs.get_mm_hashes",
+    "vllm.v1.engine.input_processor:InputProcessor._get_mm_identifier",
 )
 # Media overlap only in pairs, as a video does with its sound.
 _MAX_OVERLAP = 4
-#: The paths of the models that this process serves with the connector.
-_models: set[str] = set()
+#: By path, the models that this process serves with the connector, and whether an engine that only
+#: encodes supplies their media. That one has no connector, and knows them by vLLM's own hash.
+_models: dict[str, bool] = {}
+# Between vLLM's own hash and ours, where both are needed.
+_BESIDE = "#pathless="
 
 
 def media_of(request: Request, num_tokens: int) -> list[Medium]:
     """The name and the place of each item that starts within the first ``num_tokens``."""
     return [
-        (untagged(item.identifier), item.mm_position.offset, item.mm_position.length)
+        (_name(item), item.mm_position.offset, item.mm_position.length)
         for item in request.mm_features
         if item.mm_position.offset < num_tokens
     ]
+
+
+def _name(item: Any) -> str:
+    return str(item.mm_hash or untagged(item.identifier)).rpartition(_BESIDE)[2]
 
 
 def tell(request: Request, num_tokens: int) -> dict[str, str]:
@@ -66,7 +74,9 @@ def keep_media_hashes() -> None:
     try:
         from vllm.multimodal.processing.inputs import ProcessorInputs
         from vllm.renderers.base import BaseRenderer
+        from vllm.v1.engine.input_processor import InputProcessor
 
+        identify = InputProcessor._get_mm_identifier
         numbering, hashes = BaseRenderer._process_mm_uuids, ProcessorInputs.get_mm_hashes
     except (ImportError, AttributeError):
         # `require_media_hashes` refuses the engines that this matters to.
@@ -79,17 +89,29 @@ def keep_media_hashes() -> None:
         numbered = numbering(self, *arguments, **keywords)
         if not uses_kvferry(self.config.kv_transfer_config):
             return numbered
-        # An engine that only encodes has no connector, and its outputs are found by vLLM's hash.
-        if self.config.ec_transfer_config is None:
-            _models.add(self.config.model_config.model)
+        _models[self.config.model_config.model] = self.config.ec_transfer_config is not None
         return arguments[2] if len(arguments) > 2 else keywords["mm_uuid_items"]
 
     @functools.wraps(hashes)
     def pathless(self: Any, model_id: str, *arguments: Any, **keywords: Any) -> Any:
-        return hashes(self, "" if model_id in _models else model_id, *arguments, **keywords)
+        found = hashes(self, "" if model_id in _models else model_id, *arguments, **keywords)
+        if not _models.get(model_id):
+            return found
+        own = hashes(self, model_id, *arguments, **keywords)
+        return {
+            kind: [f"{one}{_BESIDE}{ours}" for one, ours in zip(own[kind], names, strict=True)]
+            for kind, names in found.items()
+        }
+
+    @functools.wraps(identify)
+    def identifying(self: Any, mm_hash: str, *arguments: Any, **keywords: Any) -> Any:
+        is_paired = _models.get(self.model_config.model)
+        own = mm_hash.rpartition(_BESIDE)[0] if is_paired else ""
+        return identify(self, own or mm_hash, *arguments, **keywords)
 
     vars(hashing)["kvferry"] = True
     BaseRenderer._process_mm_uuids, ProcessorInputs.get_mm_hashes = hashing, pathless
+    InputProcessor._get_mm_identifier = identifying
 
 
 def require_media_hashes(vllm_config: Any) -> None:

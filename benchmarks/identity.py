@@ -65,19 +65,25 @@ def size_of(tensor: Tensor) -> int:
     return _BYTES[tensor[1]][1] * int(torch.Size(tensor[2]).numel())
 
 
-def write(folder: Path, everything: list[Tensor]) -> list[str]:
-    headers: list[dict[str, Any]] = [{}]
-    end, noise = 0, random.Random(0).randbytes(1 << 18)
-    for tensor in everything:
-        if end > FILE_BYTES:
-            headers, end = [*headers, {}], 0
+def header_of(held: list[Tensor]) -> dict[str, Any]:
+    """The safetensors library puts the widest types first, and then goes by name."""
+    header, end = {}, 0
+    for tensor in sorted(held, key=lambda one: (-_BYTES[one[1]][1], one[0])):
         (name, dtype, shape), start = tensor, end
         end += size_of(tensor)
-        headers[-1][name] = {
-            "dtype": _BYTES[dtype][0],
-            "shape": shape,
-            "data_offsets": [start, end],
-        }
+        header[name] = {"dtype": _BYTES[dtype][0], "shape": shape, "data_offsets": [start, end]}
+    return header
+
+
+def write(folder: Path, everything: list[Tensor]) -> list[str]:
+    files: list[list[Tensor]] = [[]]
+    filled, noise = 0, random.Random(0).randbytes(1 << 18)
+    for tensor in everything:
+        if filled > FILE_BYTES:
+            files, filled = [*files, []], 0
+        files[-1].append(tensor)
+        filled += size_of(tensor)
+    headers = list(map(header_of, files))
     paths = [str(folder / f"{number}.safetensors") for number in range(len(headers))]
     for path, header in zip(paths, headers, strict=True):
         encoded = json.dumps(header).encode()

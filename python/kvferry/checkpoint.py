@@ -114,8 +114,7 @@ def _read_file(fd: int, prefix: str) -> Digests:
     digests = {}
     for name, entry, start, runs in tensors:
         sample = b"".join([os.pread(fd, count, start + at) for at, count in runs])
-        dtype = _TYPES.get(entry["dtype"], entry["dtype"])
-        digests[name] = _digest(name, dtype, entry["shape"], sample)
+        digests[name] = _digest(name, entry["dtype"], entry["shape"], sample)
     return digests
 
 
@@ -144,4 +143,9 @@ def _spread(size: int, is_one_of_many: bool) -> Sequence[tuple[int, int]]:
 
 
 def _digest(name: str, dtype: str, shape: list[int], sample: bytes) -> bytes:
-    return hashlib.sha256(f"{name!r} {dtype} {shape} ".encode() + sample).digest()
+    return hashlib.sha256(repr(name).encode() + _form(dtype, *shape) + sample).digest()
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(dtype: str, *shape: int) -> bytes:
+    return f" {_TYPES.get(dtype, dtype)} {list(shape)} ".encode()

@@ -84,6 +84,8 @@ class Weights:
         #: The modules that a whole checkpoint is reported to fill.
         self._filled = set(self._modules)
         self._digests: Digests = {}
+        #: Their name, until the next load.
+        self._named: str | None = None
         self._load = _Load()
         self._unseen = set(self._modules)
         self._edited: set[str] = set()
@@ -108,7 +110,7 @@ class Weights:
             for name, module in list(self._modules.items()):
                 if all(one.data_ptr() in lent for one in module.parameters(recurse=False)):
                     del self._modules[name]
-        self._started_as = checkpoint.name_of(self._digests)
+        self._started_as = self._name()
         if self._digests and self._starts_plainly:
             self._unseen.clear()
 
@@ -118,7 +120,7 @@ class Weights:
         This and that `read` each sum every parameter, so the weights must be in memory.
         """
         if self._before is None:
-            tensors = checkpoint.name_of(self._digests)
+            tensors = self._name()
             self._before = _Before(self._sums(), tensors, self._edited | self._unseen, self._edits)
 
     def edit(self) -> None:
@@ -126,7 +128,7 @@ class Weights:
         self._edit(set(self._modules))
 
     def read(self) -> Reading:
-        self.changed, tensors = False, checkpoint.name_of(self._digests)
+        self.changed, tensors = False, self._name()
         if before := self._before:
             self._before = None
             differ = {name for name, now in self._sums().items() if now != before.sums.get(name)}
@@ -145,6 +147,11 @@ class Weights:
         unseen = any(name in self._modules for name in self._unseen)
         as_started = tensors == self._started_as and not edited
         return Reading(tensors, as_started, unseen, edited, self._edits)
+
+    def _name(self) -> str:
+        if self._named is None:
+            self._named = checkpoint.name_of(self._digests)
+        return self._named
 
     def _edit(self, modules: set[str]) -> None:
         self._edited |= modules
@@ -177,7 +184,7 @@ class Weights:
             self._edit(self._filled)
             raise
         finally:
-            Weights.loading, self._load = outer, _Load()
+            Weights.loading, self._load, self._named = outer, _Load(), None
 
     def _pass(self, weights: Iterable[Any]) -> Iterator[Any]:
         load, is_first = self._load, self._started_as is None

@@ -79,6 +79,10 @@ class Identity:
     #: Whether some weights have no name, so that no other engine can match.
     is_alone: bool = False
 
+    def text(self) -> str:
+        """Equal in any two engines with this identity, for keys in their own caches."""
+        return repr((self.model, sorted(self.settings.items())))
+
 
 @dataclass(frozen=True)
 class Part:

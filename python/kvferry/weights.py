@@ -205,9 +205,9 @@ class Weights:
         """``loaded`` has the names of the parameters that were written, if the model says."""
         load = self._load
         modules = set(self._modules)
-        is_vague = not isinstance(loaded, set | frozenset | list)
+        is_vague = True
         if isinstance(loaded, set | frozenset | list):
-            modules &= {_module_of(name) for name in loaded}
+            modules, is_vague = modules & {_module_of(name) for name in loaded}, False
         files_held = checkpoint.stamp(load.stamps) == list(load.stamps.values())
         if self._started_as is None:
             self._digests |= load.filed | load.passed

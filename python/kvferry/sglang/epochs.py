@@ -43,8 +43,7 @@ class Epochs:
 
     def share_as(self, identity: Identity) -> None:
         """For a cache that outlives the engine, or that others fill too."""
-        named = repr((identity.model, sorted(identity.settings.items())))
-        self._space = hashlib.sha256(named.encode()).hexdigest()[:32]
+        self._space = hashlib.sha256(identity.text().encode()).hexdigest()[:32]
 
     def stamp(self, req: Any) -> None:
         """Call before SGLang looks the request up in any cache."""

@@ -162,11 +162,8 @@ class Consumer:
         handoff.stage = _Stage.LOADING
         _mark_local(request)
         self._count_unused(handoff)
-        ticket, tokens, cached = (
-            handoff.ticket,
-            len(handoff.prompt.token_ids),
-            handoff.cached_tokens,
-        )
+        ticket, cached = handoff.ticket, handoff.cached_tokens
+        tokens = len(handoff.prompt.token_ids)
         retry = self.reuse.prefix_for_retry(request, tokens) if self.reuse else None
         # The sidecar fetches in place of a spent ticket only if it has the tokens.
         needs_tokens = self.reuse is not None and retry is None

@@ -137,7 +137,7 @@ class Follower:
         self._warn_if_alone("the weights were edited in place", "set a new weight version")
         if not self._rank.rename(identity.model, identity.settings, self._timeout):
             logger.info("kvferry: handoffs go on once this rank has attached again")
-        return repr((identity.model, sorted(identity.settings.items())))
+        return identity.text()
 
     def _weights_changed(self) -> bool:
         return any(weights.changed for weights in self._weights.values())

@@ -336,10 +336,7 @@ impl Layout {
     /// opaque page is such a cell, and so is a state. The answer ends where a cell of every group
     /// does, so that a further load from there risks no more.
     pub fn untouched(&self, cached: Tokens) -> Tokens {
-        let multiple = |unit: u32, group: &Group| {
-            (group.tokens_per_cell / gcd(group.tokens_per_cell, unit)).checked_mul(unit)
-        };
-        let unit = self.groups.iter().try_fold(1, multiple);
+        let unit = self.groups.iter().map(|group| group.tokens_per_cell).try_fold(1, lcm);
         let whole_cells = unit.map_or(0, |unit| cached.0 - cached.0 % unit);
         // An engine has a window only for where its cache ends, and not for any earlier token.
         Tokens(if whole_cells == cached.0 || self.keeps_prefixes() { whole_cells } else { 0 })
@@ -352,4 +349,9 @@ impl Layout {
 
 pub(crate) fn gcd(a: u32, b: u32) -> u32 {
     if b == 0 { a } else { gcd(b, a % b) }
+}
+
+/// The least common multiple, unless it overflows.
+pub(crate) fn lcm(a: u32, b: u32) -> Option<u32> {
+    (b / gcd(a, b)).checked_mul(a)
 }

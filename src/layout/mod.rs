@@ -14,8 +14,8 @@ mod tokens;
 
 pub use assign::{Assignment, Incompatible, Need, Pairing, assign};
 pub use blocks::{BlockId, Blocks, BlocksError};
-pub(crate) use geometry::gcd;
 pub use geometry::{Dcp, Group, Kind, Layer, LayerId, Layout, LayoutError, MadeWith, Part};
+pub(crate) use geometry::{gcd, lcm};
 pub use plan::{Plan, PlanError, Section, Share};
 pub use runs::{Cursor, Move, Run, zip};
 pub use tokens::Tokens;

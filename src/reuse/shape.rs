@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::chain::{Chain, LINK_TOKENS, MAX_TOKENS, Prompt};
 use crate::{
     handoff::IdentityId,
-    layout::{Kind, Layout, Tokens, gcd},
+    layout::{Kind, Layout, Tokens, gcd, lcm},
 };
 
 /// A pool whose blocks do not each stand for their own tokens.
@@ -41,8 +41,8 @@ impl Shape {
                 Kind::State => Err(Unshareable::Kind { group, what: "a state, as Mamba keeps" })?,
             }
             let span = shape.span();
-            let multiple = (span / gcd(span, unit)).checked_mul(unit);
-            unit = multiple.filter(|unit| *unit <= MAX_TOKENS).ok_or(Unshareable::Unaligned)?;
+            unit =
+                lcm(unit, span).filter(|unit| *unit <= MAX_TOKENS).ok_or(Unshareable::Unaligned)?;
             grain = gcd(grain, span);
         }
         Ok(Self { identity, layout, unit, grain })

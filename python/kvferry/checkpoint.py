@@ -6,6 +6,7 @@ name and size. So a checkpoint has one name at any path, in any number of files,
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import json
@@ -25,7 +26,7 @@ Digests = dict[str, bytes]
 _RUNS, _RUN_BYTES = 32, 8 << 10
 # A model may have a hundred thousand tensors with a second index in their names, which are its
 # experts'. Each of those gets one short run.
-_ONE_OF_MANY = re.compile(r"[0-9]\..*[._][0-9]+(\.|$)|[0-9]{4}")
+_ONE_OF_MANY = re.compile(r"[0-9]\..*?[._][0-9]+(\.|$)|[0-9]{4}")
 _SHORT_RUN_BYTES = 2 << 10
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
@@ -79,18 +80,21 @@ def stamp(paths: Iterable[str]) -> list[object]:
     return stamps
 
 
-def sample_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes that its digest covers, on the host."""
+def sample_tensor(name: str, tensor: torch.Tensor) -> bytes:
+    """The bytes that its digest covers."""
     import torch
 
-    flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    runs = [flat[at : at + size] for at, size in runs_of(name, flat.numel())]
-    return (torch.cat(runs) if len(runs) > 1 else runs[0]).cpu()
+    tensor = tensor.contiguous()
+    runs = runs_of(name, tensor.nbytes)
+    # For each of a model's many experts, PyTorch's slicing would cost more than the digest.
+    if len(runs) == 1 and tensor.is_cpu and (address := tensor.data_ptr()):
+        return ctypes.string_at(address + runs[0][0], runs[0][1])
+    flat = tensor.detach().view(-1).view(torch.uint8)
+    return bytes(torch.cat([flat[at : at + size] for at, size in runs]).cpu().numpy())
 
 
-def digest_tensor(name: str, tensor: torch.Tensor, sample: torch.Tensor) -> bytes:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _digest(name, dtype, list(tensor.shape), sample.numpy().tobytes())
+def digest_tensor(name: str, tensor: torch.Tensor, sample: bytes) -> bytes:
+    return _digest(name, str(tensor.dtype).removeprefix("torch."), tensor.shape, sample)
 
 
 def _read_file(fd: int, prefix: str) -> Digests:
@@ -142,7 +146,7 @@ def _spread(size: int, is_one_of_many: bool) -> Sequence[tuple[int, int]]:
     return [(start, _RUN_BYTES) for start in (*starts, last)]
 
 
-def _digest(name: str, dtype: str, shape: list[int], sample: bytes) -> bytes:
+def _digest(name: str, dtype: str, shape: Sequence[int], sample: bytes) -> bytes:
     return hashlib.sha256(repr(name).encode() + _form(dtype, *shape) + sample).digest()
 
 

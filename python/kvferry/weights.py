@@ -252,10 +252,12 @@ def _module_of(parameter: str) -> str:
     return parameter.replace(".base_layer.", ".").rpartition(".")[0]
 
 
-def _is_patch(sample: torch.Tensor, dtype: torch.dtype) -> bool:
+def _is_patch(sample: bytes, dtype: torch.dtype) -> bool:
     """A sparse update comes as a tensor with NaN wherever the old value stays."""
     wide = dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    return wide and sample.numel() > 0 and bool(sample.view(dtype).isnan().any())
+    if not wide or not sample:
+        return False
+    return bool(torch.frombuffer(bytearray(sample), dtype=dtype).isnan().any())
 
 
 def _sum(tensor: Any) -> list[int]:

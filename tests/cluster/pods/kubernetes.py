@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
+import socket
 import subprocess
 import time
 import urllib.request
@@ -59,6 +61,12 @@ def get(address, port, path):
         return reply.read().decode()
 
 
+def is_serving(address):
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((address, 8000)) == 0
+
+
 class Namespace:
     def __init__(self, node_folder, name):
         self.node_folder, self.name = node_folder, name
@@ -83,7 +91,7 @@ class Namespace:
         return json.loads(self.kubectl("get", kind, "--output=json", *flags))["items"]
 
     def apply(self, objects):
-        """Returns once every workload is ready, and every Service has its name."""
+        """Returns once every workload is ready, and every Service has its name and answers."""
         self.kubectl("apply", "--validate=strict", "--filename=-", objects=objects)
         names = "".join(
             f"{address} {name}.{self.name}.svc.cluster.local\n"
@@ -93,6 +101,9 @@ class Namespace:
         for one in objects:
             if one["kind"] in ("DaemonSet", "Deployment"):
                 self.rolled_out(f"{one['kind']}/{one['metadata']['name']}")
+        # kube-proxy refuses a Service's connections until it has heard that a pod is ready.
+        for name, address in self.services().items():
+            eventually(functools.partial(is_serving, address), f"the Service {name} to answer")
 
     def enforce_baseline(self):
         self.kubectl("label", "namespace", self.name, "pod-security.kubernetes.io/enforce=baseline")

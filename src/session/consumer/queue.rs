@@ -2,11 +2,21 @@
 //!
 //! Every stream takes turns at a path's ordinary places. A small one also waits for the places that
 //! only small ones get. So it does not wait for a large one's chunks, and cannot starve one either.
+//!
+//! A turn is long enough for most prompts. Sharing a path evenly would end all of a burst's loads at
+//! its very end, where one after another their engine can start on the first.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant},
+};
 
 use super::stream::{Stream, StreamKey};
 use crate::session::Devices;
+
+/// A turn ends after so many ranges, or on a slow path after this long.
+const TURN_RANGES: u32 = 32;
+const TURN_TIME: Duration = Duration::from_millis(100);
 
 /// The kinds of place that a path has for fetches.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,11 +29,19 @@ pub(super) struct Queue {
     pub devices: Devices,
     /// By place. A stream that has ended, or has nothing left, is dropped when its turn comes.
     lines: [VecDeque<StreamKey>; 2],
+    turn: Option<Turn>,
+}
+
+/// One that has begun, at the ordinary places.
+struct Turn {
+    stream: StreamKey,
+    began: Instant,
+    ranges: u32,
 }
 
 impl Queue {
     pub fn new(devices: Devices) -> Self {
-        Self { devices, lines: Default::default() }
+        Self { devices, lines: Default::default(), turn: None }
     }
 
     pub fn push(&mut self, key: StreamKey, stream: &mut Stream) {
@@ -44,20 +62,28 @@ impl Queue {
         let line = &mut self.lines[place as usize];
         loop {
             let key = *line.front()?;
+            let has_begun = self.turn.as_ref().is_some_and(|turn| turn.stream == key);
             match streams.get_mut(&key) {
                 Some(stream) if !stream.has_backlog() => stream.is_queued[place as usize] = false,
-                Some(stream) => match stream.passes() {
+                Some(stream) => match !has_begun && stream.passes() {
                     true => line.push_back(key),
                     false => return Some(key),
                 },
                 None => {}
             }
             line.pop_front();
+            self.turn.take_if(|_| place == Place::Ordinary);
         }
     }
 
-    /// The stream at the front has had its turn. A small one keeps its own line's until it is done.
-    pub fn rotate(&mut self) {
-        self.lines[Place::Ordinary as usize].rotate_left(1);
+    /// The stream at the front has been given a range at an ordinary place. A small one keeps its
+    /// own line's turn until it is done.
+    pub fn served(&mut self, now: Instant, stream: StreamKey) {
+        let turn = self.turn.get_or_insert(Turn { stream, began: now, ranges: 0 });
+        turn.ranges += 1;
+        if turn.ranges >= TURN_RANGES || now >= turn.began + TURN_TIME {
+            self.turn = None;
+            self.lines[Place::Ordinary as usize].rotate_left(1);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Decides which range of which load goes next to one peer, and on which path.
 //!
-//! Streams take turns, a range at a time. What follows a failure is in `recovery`.
+//! Streams take turns, as `queue` has it. What follows a failure is in `recovery`.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -270,7 +270,7 @@ impl Scheduler {
                 None => blocked += 1,
                 Some(()) => {
                     blocked = 0;
-                    queue.rotate();
+                    queue.served(cx.now, key);
                 }
             }
             queues.push_back(queue);

@@ -76,7 +76,7 @@ spec:
       containers:
         - name: engine
           image: kvferry-vllm:0.1.0
-          command: [vllm, serve, $(MODEL), --port, $(HTTP_PORT), --enable-server-load-tracking]
+          command: [vllm, serve, $(MODEL), --port, $(HTTP_PORT)]
           args:
             - --kv-transfer-config
             - >-
@@ -95,18 +95,10 @@ spec:
             timeoutSeconds: 5
           lifecycle:
             # The pages are the engine's, and Kubernetes stops it before its sidecar. So it stays for
-            # the requests that it has taken, up to a minute, and then until their leases have ended.
+            # the requests that it has taken, and until their leases have ended.
             preStop:
               exec:
-                command:
-                  - sh
-                  - -c
-                  - |
-                    for _ in $(seq 120); do
-                      curl -fsm 1 --noproxy '*' "127.0.0.1:$HTTP_PORT/load" | grep -q '[1-9]' || break
-                      sleep 0.5
-                    done
-                    exec kvferry drain --socket /run/kvferry/kvferry.sock --wait
+                command: [kvferry, drain, --socket, /run/kvferry/kvferry.sock, --wait]
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:

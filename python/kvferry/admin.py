@@ -69,4 +69,8 @@ def _plain(message: Message) -> dict[str, Any]:
             return dict(sorted(value.items()))
         return value if isinstance(value, str | int | float) else [convert(v) for v in value]
 
-    return {f.name: convert(getattr(message, f.name)) for f in message.DESCRIPTOR.fields}
+    def field(one: Any) -> Any:
+        is_absent = one.has_presence and not message.HasField(one.name)
+        return None if is_absent else convert(getattr(message, one.name))
+
+    return {one.name: field(one) for one in message.DESCRIPTOR.fields}

@@ -32,7 +32,7 @@ from kvferry.pool import Pool, Region
 from kvferry.reuse import Reuse
 from kvferry.source import MAX_REUSED_TOKENS, Sources
 from kvferry.ticket import MAX_TOKENS, encode_ticket, ticket_tokens
-from kvferry.tokens import Digest, Tokens, name_prompt
+from kvferry.tokens import Digest, Tokens, first_tokens, name_prompt
 from kvferry.v1 import worker_pb2 as pb
 
 logger = logging.getLogger("kvferry")
@@ -43,6 +43,7 @@ _MAX_EXTRA_BYTES = 1 << 20
 # Mapping a large pool takes a while, however soon the sidecar answered.
 _ATTACH_SECONDS = 30.0
 _RETRY_SECONDS = 0.05
+_PROGRESS_SECONDS = 0.1
 
 
 def attach(
@@ -138,6 +139,9 @@ class Rank:
         # Tickets that died with a sidecar. The next one is told, so that nobody waits for them.
         self._unsent: list[Claim] = []
         self._batches = 0
+        # The last that was sent, and when.
+        self._progress: pb.Progress | None = None
+        self._progress_sent = 0.0
         self._reuse = Reuse(pool) if reuse else None
         link = self._first_link(timeout)
         self._link: Link | None = link
@@ -253,10 +257,14 @@ class Rank:
         context: bytes = b"",
         cached_tokens: int = 0,
         annotations: Sequence[str] = (),
+        or_fetch: tuple[TokenIds, bytes] | None = None,
     ) -> Future[Outcome]:
         """Fetches the ticket's tokens into ``block_ids``, which are lent until the outcome.
 
         With `BYPASS_REMOTE_PREFILL` in ``annotations`` it only releases the ticket, if any.
+
+        With reuse and the policy ``recompute``, a load whose lease is gone fetches instead: the
+        tokens and the context in ``or_fetch``, or else its own, unless those are a `Digest`.
         """
         self._check_process()
         ids, tokens = read_blocks(block_ids), ticket_tokens(ticket)
@@ -275,17 +283,19 @@ class Rank:
         claim = Claim(request.ticket, digest)
         load = _Load(pending_outcome(), claim, min(cached_tokens, tokens or cached_tokens))
         load.bypassed = bypassed
-        or_fetch = None
-        retries = self._reuse and covered and self._request.on_load_failure == "recompute"
-        if retries and isinstance(prompt, Tokens):
-            or_fetch = _load_or_fetch(request, blocks, digest, prompt[:covered], context)
+        both = None
+        if self._reuse and covered and self._request.on_load_failure == "recompute":
+            shared, shared_context = or_fetch or (prompt, context)
+            if not isinstance(shared, Digest):
+                shared = shared if isinstance(shared, Tokens) else first_tokens(shared, covered)
+                both = _load_or_fetch(request, blocks, digest, shared[:covered], shared_context)
         message = Message(pb.WorkerMessage(load=request)).with_arrays("load.blocks.ids", blocks)
         with self._lock:
             self._check_new(request_id, self._loads)
             self._holds.pop(request_id, None)
             if self._reuse:
                 self._reuse.evict_lent(blocks, cached_tokens)
-            sent = or_fetch and self._send_spare(or_fetch)
+            sent = both and self._send_spare(both)
             if sent or self._send(message.with_digest("load.digest", digest)):
                 if covered:
                     load.valid_tokens = self._pool.untouched(cached_tokens)
@@ -390,6 +400,36 @@ class Rank:
         if token_ids is None or claim.digest:
             with self._lock:
                 self._release(claim)
+
+    def reject(self, ticket: object) -> None:
+        """Says that this engine will not serve the ticket's request. It needs no prompt.
+
+        On the ticket's own engine, call it on every rank: loads that wait for the ticket then end.
+        On any other, it ends the ticket's leases unless a load of them has come.
+        """
+        self._check_process()
+        reject = pb.Reject(ticket=encode_ticket(ticket))
+        with self._lock:
+            self._send(Message(pb.WorkerMessage(reject=reject)))
+
+    def report_progress(self, requests: int, *, offers_on_arrival: bool = False) -> None:
+        """Call as each step begins, with how many accepted requests are not finished or offered.
+
+        A drain then waits for those. With ``offers_on_arrival``, the engine promises to offer each
+        derived ticket in the step after its request arrives, so that no load waits long in vain.
+        """
+        self._check_process()
+        if not 0 <= requests < 1 << 32:
+            raise Error(f"requests is {requests}; it must be a count")
+        with self._lock:
+            last, now = self._progress, time.monotonic()
+            is_news = last is None or bool(last.requests) != bool(requests)
+            if is_news or now - self._progress_sent >= _PROGRESS_SECONDS:
+                self._progress = pb.Progress(requests=requests, offers_on_arrival=offers_on_arrival)
+                self._progress_sent = now
+                # An idle engine takes no further step, so news is sent whatever the backlog.
+                if self._link is not None and (is_news or self._link.has_spare_room()):
+                    self._link.send(Message(pb.WorkerMessage(progress=self._progress)))
 
     def publish_events(self, payload: bytes) -> None:
         """Sends one msgpack batch of KV events. If it cannot be sent, routers hear a clear."""
@@ -653,6 +693,8 @@ class Rank:
                 for claim in self._unsent:
                     link.send(claim.release())
                 self._unsent.clear()
+                if self._progress is not None:
+                    link.send(Message(pb.WorkerMessage(progress=self._progress)))
                 for request_id, claim in self._holds.items():
                     link.send(claim.hold(request_id))
                 if self._closed.is_set():

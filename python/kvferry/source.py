@@ -36,4 +36,9 @@ def encode_sources(sources: Sources) -> list[bytes]:
     if sources is None:
         return []
     many = sources if isinstance(sources, list | tuple) else [sources]
-    return [encode_ticket(source) for source in many[:MAX_SOURCES]]
+    return [encode_ticket(_source(one)) for one in many[:MAX_SOURCES]]
+
+
+def _source(given: object) -> object:
+    """Text is the address of a sidecar."""
+    return new_source(None, [given]) if isinstance(given, str) else given

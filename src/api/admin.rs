@@ -22,6 +22,10 @@ impl pb::admin_server::Admin for Service {
         Ok(Response::new(self.0.status()))
     }
 
+    async fn ranks(&self, _: Request<pb::Empty>) -> tonic::Result<Response<pb::RankList>> {
+        Ok(Response::new(self.0.describe_ranks()))
+    }
+
     async fn release(&self, request: Request<pb::Release>) -> tonic::Result<Response<pb::Empty>> {
         let (ticket, digest) = wire::ticket_release(request.get_ref()).map_err(status)?;
         self.0.release(&ticket, digest).await.map_err(status)?;

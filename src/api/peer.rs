@@ -151,6 +151,10 @@ impl pb::peer_server::Peer for Service {
         Ok(Response::new(self.0.serve_hello(engine)))
     }
 
+    async fn ranks(&self, _: Request<pb::Empty>) -> tonic::Result<Response<pb::RankList>> {
+        Ok(Response::new(self.0.describe_ranks()))
+    }
+
     async fn introduce(
         &self,
         request: Request<pb::IntroduceRequest>,

@@ -26,7 +26,7 @@ pub struct Args {
     /// The sidecar's Unix socket
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     socket: PathBuf,
-    /// Return only when no lease or load is left
+    /// Return only when no request, lease or load is left
     #[arg(long)]
     wait: bool,
     /// First go on taking offers until none has come for this long, or for ten times as long in
@@ -50,17 +50,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if wait {
         let limit = limit.unwrap_or(Duration::MAX);
         timeout(limit, until_empty(&socket, grace.unwrap_or(GRACE))).await.with_context(
-            || format!("leases or loads are left after {limit:?}; `kvferry status` lists them"),
+            || format!("requests, leases or loads are left after {limit:?}; `kvferry status` lists them"),
         )??;
         output::print("drained: no lease or load is left\n")?;
     } else {
         let left = ask(&socket, grace.unwrap_or_default()).await?;
-        output::print(format!("draining: no new leases; leases and loads left: {left}\n"))?;
+        output::print(format!("draining; requests, leases and loads left: {left}\n"))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Drains the sidecar, and returns when it has no lease or load left, or has exited.
+/// Drains the sidecar, and returns when no request, lease or load is left, or it has exited.
 pub async fn until_empty(socket: &Path, grace: Duration) -> anyhow::Result<()> {
     let mut left = ask(socket, grace).await?;
     while left > 0 {
@@ -80,17 +80,12 @@ async fn has_exited(socket: &Path) -> bool {
     UnixStream::connect(socket).await.is_err()
 }
 
-/// Returns how many leases and loads are left.
+/// Returns how many requests, leases and loads are left.
 async fn ask(socket: &Path, grace: Duration) -> anyhow::Result<u32> {
     let request = pb::DrainRequest { grace_ms: grace.as_millis().try_into().unwrap_or(u32::MAX) };
     client::patiently(socket, grace * GRACE_PERIODS + PATIENCE, async {
-        match client::admin(socket).await?.drain(request).await {
-            Ok(reply) => Ok(reply.get_ref().left),
-            Err(status) if status.code() == tonic::Code::Unimplemented => Err(anyhow!(
-                "the sidecar is of a release without `drain`; send it SIGTERM, or upgrade it"
-            )),
-            Err(status) => Err(anyhow!("{}", status.message())),
-        }
+        let reply = client::admin(socket).await?.drain(request).await;
+        Ok(reply.map_err(|status| anyhow!("{}", status.message()))?.get_ref().left)
     })
     .await
 }

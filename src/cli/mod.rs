@@ -11,6 +11,7 @@ mod peering;
 mod release;
 mod run;
 mod serve;
+mod sockets;
 mod status;
 mod traces;
 
@@ -40,9 +41,9 @@ enum Command {
     /// The parent of the engine under `run`
     #[command(hide = true)]
     Keep(run::keeper::Args),
-    /// Show a sidecar's ranks, leases and loads; exits 0 only if it is ready
+    /// Show each sidecar's ranks, leases and loads; exits 0 only if all are ready
     Status(status::Args),
-    /// Stop a sidecar's new leases, without ending it
+    /// Let a sidecar's engines finish their work, without ending it
     Drain(drain::Args),
     /// Move a prompt's pages between two sidecars, then break a load halfway
     Demo(demo::Args),

@@ -63,7 +63,7 @@ pub struct Args {
     /// How long blocks stay pinned at most, however often their lease is renewed
     #[arg(long, env = "KVFERRY_LEASE_MAX_AGE", default_value = "10m", value_name = "TIME", value_parser = values::duration)]
     lease_max_age: Duration,
-    /// How long leases and loads are still served after SIGTERM
+    /// How long work is still served after SIGTERM: leases and loads, and under `run` requests too
     #[arg(long, env = "KVFERRY_DRAIN_TIMEOUT", default_value = "30s", value_name = "TIME", value_parser = values::duration)]
     pub drain_timeout: Duration,
     /// What copies long runs on a GPU; the kernel always copies short ones
@@ -76,7 +76,7 @@ pub struct Args {
     #[arg(long)]
     print_config: bool,
     #[command(flatten)]
-    peering: peering::Args,
+    pub peering: peering::Args,
     #[command(flatten)]
     pub logging: logging::Args,
 }
@@ -106,9 +106,7 @@ fn list(addresses: impl Iterator<Item = impl ToString>) -> String {
 /// Debian and Ubuntu give a machine's own name the address 127.0.1.1, so `--listen $(hostname):7400`
 /// starts well, and every other machine then looks for this sidecar on itself.
 fn warn_of_loopback(given: &[String], listeners: &[TcpListener], settings: &Settings) {
-    let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
-    let is_beyond = |net: &&IpNet| !(is_loopback(net.network()) && is_loopback(net.broadcast()));
-    let Some(network) = settings.dialler.allow.0.iter().find(is_beyond) else { return };
+    let Some(network) = beyond_loopback(settings) else { return };
     let mut causes = Vec::new();
     for (given, listener) in given.iter().zip(listeners) {
         if let Ok(local) = listener.local_addr()
@@ -127,6 +125,29 @@ fn warn_of_loopback(given: &[String], listeners: &[TcpListener], settings: &Sett
              has {network}; give --listen this machine's address on that network"
         );
     }
+}
+
+/// The default allows only loopback, which shuts out even this machine's peers of another address.
+fn warn_of_closed_door(listeners: &[TcpListener], settings: &Settings) {
+    let locals = listeners.iter().flat_map(TcpListener::local_addr);
+    for local in locals.filter(|local| !is_loopback(local.ip())) {
+        if beyond_loopback(settings).is_none() {
+            tracing::warn!(
+                "--listen {local} is beyond loopback, but --peer-allow has only loopback, so every \
+                 peer there will be refused; add --peer-allow CIDR with the other sidecars' network"
+            );
+        }
+    }
+}
+
+fn is_loopback(ip: IpAddr) -> bool {
+    ip.to_canonical().is_loopback()
+}
+
+/// The first network of `--peer-allow` that other machines may be in.
+fn beyond_loopback(settings: &Settings) -> Option<&IpNet> {
+    let mut networks = settings.dialler.allow.0.iter();
+    networks.find(|net| !(is_loopback(net.network()) && is_loopback(net.broadcast())))
 }
 
 fn log_exposure(node: &Node, peering: &peering::Args) {
@@ -222,6 +243,7 @@ async fn serve(
     let settings = Settings { also_advertise: advertise, ..settings };
     let access = Access { mode: args.socket_mode.0, group: args.socket_group };
     warn_of_loopback(&args.listen, &listeners, &settings);
+    warn_of_closed_door(&listeners, &settings);
     let socket = args.socket.context("give --socket")?;
     let sockets = Sockets::bind(&socket, access)?;
     let node = Node::new(settings, Handle::current(), data)?;

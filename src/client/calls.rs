@@ -26,6 +26,11 @@ pub async fn status(socket: &Path) -> anyhow::Result<pb::SidecarStatus> {
     patiently(socket, PATIENCE, ask).await
 }
 
+pub async fn ranks(socket: &Path) -> anyhow::Result<pb::RankList> {
+    let ask = async { Ok(admin(socket).await?.ranks(pb::Empty {}).await?.into_inner()) };
+    patiently(socket, PATIENCE, ask).await
+}
+
 /// Gives a call to the sidecar at `socket` this long.
 pub async fn patiently<T>(
     socket: &Path,

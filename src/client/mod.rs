@@ -7,7 +7,7 @@ mod pool;
 mod rank;
 mod ticket;
 
-pub use calls::{admin, connect, patiently, status};
+pub use calls::{admin, connect, patiently, ranks, status};
 pub use dense::{Cell, Dense, Order};
 pub use pool::{Pool, PoolKind};
 pub use rank::{Answer, Rank};

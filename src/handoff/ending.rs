@@ -14,6 +14,8 @@ pub(super) enum Why {
     Detached(u32),
     /// By the producer itself, or through the Admin service.
     Released,
+    /// By the producer itself, which will not compute the prompt.
+    Rejected,
     Declined(EngineId),
     GaveUp(EngineId),
     Unneeded(EngineId),
@@ -33,7 +35,9 @@ impl From<&Release> for Why {
     fn from(release: &Release) -> Self {
         match release {
             Release::Ticket(_) => Self::Released,
-            Release::Declined(_, engine) => Self::Declined(engine.clone()),
+            Release::Declined(_, engine) | Release::Rejected(engine) => {
+                Self::Declined(engine.clone())
+            }
             Release::GaveUp(_, by) => Self::GaveUp(by.engine.clone()),
             Release::Unneeded(_, by) => Self::Unneeded(by.engine.clone()),
         }
@@ -52,7 +56,9 @@ impl Why {
             | Self::GaveUp(engine)
             | Self::Unneeded(engine)
             | Self::Lost(engine, _) => Some(engine),
-            Self::Expired | Self::Refused | Self::Detached(_) | Self::Released => None,
+            Self::Expired | Self::Refused | Self::Detached(_) | Self::Released | Self::Rejected => {
+                None
+            }
         }
     }
 }
@@ -92,6 +98,11 @@ impl Ending {
             Why::Released => format!(
                 "was released {ago} by its own engine {producer:?}, or by a router or `kvferry release`"
             ),
+            Why::Rejected => {
+                format!(
+                    "was given up {ago} by its own engine {producer:?}, which will not prefill it"
+                )
+            }
             Why::Declined(by) => format!(
                 "was released {ago} by engine {by:?}, which had aborted or rejected its request; \
                  {PREFILL_AGAIN}"

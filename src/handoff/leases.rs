@@ -6,12 +6,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
 use super::{
     Cause, Consumer, Digest, EngineId, Failure, Key, Reason, Release, TicketId,
     ending::{Ending, Loss, Why, ago, gone},
+    pace::{GLANCE, PATIENCE, Pace},
     spent::{Record, Spent},
 };
 use crate::layout::Tokens;
@@ -127,8 +129,18 @@ impl Handoff {
 
 struct Session {
     open: Open,
-    /// Set while it waits for the offer.
+    /// Set while it waits for the offer: when that is next looked into.
     deadline: Option<Instant>,
+    began: Instant,
+    /// Its engine's when it began, if its ticket is one that the engine offers on arrival.
+    pace: Option<Pace>,
+}
+
+#[derive(Default)]
+struct Engine {
+    /// Those that are attached, and may offer.
+    ranks: usize,
+    pace: Option<Pace>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -139,8 +151,7 @@ enum Timer {
 
 pub struct Leases {
     timing: Timing,
-    /// The number of attached ranks that may offer, by engine.
-    engines: BTreeMap<EngineId, usize>,
+    engines: BTreeMap<EngineId, Engine>,
     handoffs: BTreeMap<TicketId, Handoff>,
     sessions: BTreeMap<SessionId, Session>,
     waiting: BTreeSet<(TicketId, SessionId)>,
@@ -178,17 +189,49 @@ impl Leases {
         while let Some(&(_, timer)) = self.timers.first().filter(|(when, _)| *when <= now) {
             match timer {
                 Timer::Expiry(id) => self.end(now, id, Why::Expired.at(now)),
-                Timer::Wait(session) => {
-                    let ttl = self.timing.ttl;
-                    let failure = gone(format!("was not offered by all its ranks within {ttl:?}"));
-                    self.abandon(now, session, failure);
-                }
+                Timer::Wait(session) => self.wait_or_abandon(now, session),
             }
         }
     }
 
+    fn wait_or_abandon(&mut self, now: Instant, id: SessionId) {
+        let Some(Session { open, deadline: Some(deadline), began, pace }) =
+            self.sessions.get_mut(&id)
+        else {
+            return;
+        };
+        let (ttl, name) = (self.timing.ttl, &open.key.engine);
+        let has_caught_up = |engine: &Engine| {
+            let both = engine.pace.zip(*pace);
+            both.is_some_and(|(pace, then)| pace.has_caught_up(now, &then, engine.ranks))
+        };
+        let failure = if now >= *began + ttl {
+            gone(format!("was not offered by all its ranks within {ttl:?}"))
+        } else if !self.handoffs.contains_key(&open.key.id)
+            && self.engines.get(name).is_some_and(has_caught_up)
+        {
+            gone(format!(
+                "was not offered within {PATIENCE:?}, so engine {name:?} has rejected its request \
+                 or never got it"
+            ))
+        } else {
+            self.timers.remove(&(*deadline, Timer::Wait(id)));
+            *deadline = (now + GLANCE).min(*began + ttl);
+            self.timers.insert((*deadline, Timer::Wait(id)));
+            return;
+        };
+        self.abandon(now, id, failure);
+    }
+
+    /// A rank of an engine that offers each derived ticket on arrival has begun a step.
+    pub fn step(&mut self, now: Instant, engine: &EngineId, is_idle: bool) {
+        if let Some(engine) = self.engines.get_mut(engine) {
+            engine.pace.get_or_insert_default().report(now, is_idle);
+        }
+    }
+
     pub fn attach(&mut self, engine: EngineId) {
-        *self.engines.entry(engine).or_default() += 1;
+        self.engines.entry(engine).or_default().ranks += 1;
     }
 
     pub fn detach(&mut self, now: Instant, engine: &EngineId, rank: u32) {
@@ -198,7 +241,7 @@ impl Leases {
             self.handoffs.iter().filter(|(_, h)| held(h)).map(|(id, _)| *id).collect();
         ids.into_iter().for_each(|id| self.end(now, id, Why::Detached(rank).at(now)));
         match self.engines.get_mut(engine) {
-            Some(ranks @ 2..) => *ranks -= 1,
+            Some(Engine { ranks: ranks @ 2.., .. }) => *ranks -= 1,
             _ => drop(self.engines.remove(engine)),
         }
         // An open that waits for this rank's offer would wait in vain.
@@ -267,6 +310,11 @@ impl Leases {
         self.end(now, id, Why::Refused.at(now));
     }
 
+    /// The ticket's own engine will not compute its prompt.
+    pub fn reject(&mut self, now: Instant, id: TicketId) {
+        self.end(now, id, Why::Rejected.at(now));
+    }
+
     /// Grows a rank's lease, which restarts both its TTL and its age.
     pub fn extend(&mut self, now: Instant, id: TicketId, rank: u32, ready: Tokens) {
         self.tick(now);
@@ -285,10 +333,12 @@ impl Leases {
 
     pub fn open(&mut self, now: Instant, session: SessionId, open: Open) {
         self.tick(now);
-        let deadline = now + self.timing.ttl;
+        let engine = self.engines.get(&open.key.engine).filter(|_| open.key.id.is_derived());
+        let pace = engine.and_then(|engine| engine.pace);
+        let deadline = now + pace.map_or(self.timing.ttl, |_| self.timing.ttl.min(PATIENCE));
         self.waiting.insert((open.key.id, session));
         self.timers.insert((deadline, Timer::Wait(session)));
-        self.sessions.insert(session, Session { open, deadline: Some(deadline) });
+        self.sessions.insert(session, Session { open, deadline: Some(deadline), began: now, pace });
         self.decide(now, session);
     }
 
@@ -309,7 +359,7 @@ impl Leases {
         done: bool,
         why: impl FnOnce(EngineId) -> Why,
     ) {
-        let Some(Session { open, deadline }) = self.forget(session) else { return };
+        let Some(Session { open, deadline, .. }) = self.forget(session) else { return };
         let ending = why(open.consumer.engine.clone()).at(now);
         let id = open.key.id;
         match self.handoffs.get_mut(&id) {
@@ -340,7 +390,14 @@ impl Leases {
 
     /// `ending` is what later loads are told, if this release ends the ticket.
     fn release_as(&mut self, now: Instant, id: TicketId, release: Release, ending: Ending) {
+        let is_awaited = self.waiting.range(Self::sessions_of(id)).next().is_some();
         match (release, self.handoffs.get_mut(&id)) {
+            (Release::Rejected(_), _) if is_awaited => {}
+            (Release::Rejected(_), Some(handoff)) => {
+                if handoff.consumer.is_none() {
+                    self.end(now, id, ending);
+                }
+            }
             (Release::Declined(digest, by), _) => self.decline(now, id, digest, &by, ending),
             (Release::Ticket(None), _) if id.is_derived() => {}
             (Release::Ticket(None), _) => self.end(now, id, ending),
@@ -409,7 +466,7 @@ impl Leases {
 
     /// Accepts or fails a waiting session, unless an offer is still to come.
     fn decide(&mut self, now: Instant, session: SessionId) {
-        let Some(Session { open, deadline }) = self.sessions.get_mut(&session) else { return };
+        let Some(Session { open, deadline, .. }) = self.sessions.get_mut(&session) else { return };
         let (id, engine) = (open.key.id, &open.key.engine);
         let failure = match (self.spent.get(id), self.handoffs.get_mut(&id)) {
             (Some(Record::Ended(ending)), _) => ending.failure(now, engine),
@@ -454,7 +511,7 @@ impl Leases {
         let ends_it = |(release, _): &&(Release, Ending)| match release {
             Release::Ticket(digest) => *digest == Some(open.digest),
             Release::GaveUp(digest, _) => *digest == open.digest,
-            Release::Unneeded(..) | Release::Declined(..) => false,
+            Release::Unneeded(..) | Release::Declined(..) | Release::Rejected(_) => false,
         };
         if let Some((_, ending)) = releases.iter().find(ends_it) {
             let failure = ending.failure(now, &open.key.engine);
@@ -525,7 +582,10 @@ impl Leases {
     }
 
     fn waiters(&self, id: TicketId) -> Vec<SessionId> {
-        let all = (id, SessionId(0))..=(id, SessionId(u64::MAX));
-        self.waiting.range(all).map(|(_, session)| *session).collect()
+        self.waiting.range(Self::sessions_of(id)).map(|(_, session)| *session).collect()
+    }
+
+    fn sessions_of(id: TicketId) -> RangeInclusive<(TicketId, SessionId)> {
+        (id, SessionId(0))..=(id, SessionId(u64::MAX))
     }
 }

@@ -11,6 +11,7 @@ mod ledger;
 pub mod limits;
 mod load;
 mod names;
+mod pace;
 mod spent;
 mod terms;
 mod ticket;

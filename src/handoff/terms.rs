@@ -146,6 +146,9 @@ pub enum Release {
     /// no load that has been accepted, nor another engine's that waits: a rejected retry of a
     /// request carries the ticket that the first try is loading.
     Declined(Option<Digest>, EngineId),
+    /// This engine, which is not the ticket's, has rejected the request without reading its prompt.
+    /// Anyone could say so of a derived ticket, so it counts only if no load has come.
+    Rejected(EngineId),
     /// A load failed or was cancelled. Loads of its engine that are running may finish.
     GaveUp(Digest, Consumer),
     /// A rank had it all cached. The other ranks of its engine may still come.

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::{
     handoff::{Address, Consumer, Reason, Status},
+    layout::Tokens,
     session::consumer::{Phase, Phases, Report},
     wire::{self, pb::sidecar_status::Ended},
 };
@@ -29,6 +30,8 @@ struct Entry {
     reason: Option<Reason>,
     peer: Option<Address>,
     bytes: u64,
+    num_tokens: Tokens,
+    valid_tokens: Tokens,
     phases: Phases,
     ended: SystemTime,
 }
@@ -57,7 +60,7 @@ impl History {
     }
 
     pub fn is_slow(&self, report: &Report) -> bool {
-        report.phases.total() >= self.slow_load
+        report.own_phases().total() >= self.slow_load
     }
 
     pub fn record(&self, who: &Consumer, request_id: &str, report: &Report) {
@@ -68,6 +71,8 @@ impl History {
             reason: report.outcome.failure.as_ref().map(|why| why.reason),
             peer: report.peer.clone(),
             bytes: report.bytes,
+            num_tokens: report.num_tokens,
+            valid_tokens: report.outcome.valid_tokens,
             phases: report.phases,
             ended: SystemTime::now(),
         });
@@ -86,7 +91,7 @@ impl History {
     pub fn take_line(&self, now: Instant, report: &Report) -> Option<u64> {
         let mut lines = self.lines.lock();
         lines.last.retain(|_, when| now < *when + BETWEEN_LINES);
-        let subject = (report.peer.clone(), report.phases.longest());
+        let subject = (report.peer.clone(), report.own_phases().longest());
         if lines.last.len() >= MOST_LINES || lines.last.contains_key(&subject) {
             lines.skipped += 1;
             return None;
@@ -114,6 +119,8 @@ impl Entry {
             reason: self.reason.map(Reason::as_str).unwrap_or_default().into(),
             peer: self.peer.as_ref().map(Address::to_string).unwrap_or_default(),
             bytes: self.bytes,
+            num_tokens: self.num_tokens.0,
+            valid_tokens: self.valid_tokens.0,
             seconds: Some(self.phases.into()),
             ended_unix_ms: ended.as_millis() as u64,
         }
@@ -123,7 +130,7 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{handoff::Outcome, layout::Tokens};
+    use crate::handoff::Outcome;
 
     fn slow(port: usize, phase: Phase) -> Report {
         let outcome = Outcome { status: Status::Loaded, valid_tokens: Tokens(1), failure: None };

@@ -113,13 +113,19 @@ pub(super) async fn lookup(
         let prompt = wire::prompt(prompt).ok()?;
         let mut search = Search::new(services, shelf, prompt, &sources).await.ok()?;
         let best = search.best(services, shelf).await;
-        if let Some(Failure { reason, message }) = search.failure {
+        if let Some(failure) = search.failure {
+            let Failure { reason, message } = &failure;
             tracing::debug!(%reason, "a lookup went without a source: {message:?}");
+            shelf.savings.went_without(failure);
         }
         best
     };
     let best = search.await;
     METRICS.reuse.looked_up(best.is_some(), began.elapsed());
+    if let Some(shelf) = shelf {
+        shelf.savings.looked_up(best.is_some());
+        services.shelves.log_savings(shelf);
+    }
     match best {
         Some((_, source, tokens)) => {
             pb::Found { id, tokens: tokens.0, source: source.to_json().into() }

@@ -22,7 +22,7 @@ use crate::{
     layout::Tokens,
     session::{
         Route,
-        consumer::{Phase, Phases, Report},
+        consumer::{Phase, Report},
     },
     transport::ROUTES,
     wire::pb::sidecar_status::Relay,
@@ -210,20 +210,23 @@ impl Metrics {
             let route = route(transport, fabric);
             self.bytes.get_or_create(&route).inc_by(report.bytes);
             if *status == Status::Loaded {
-                self.load_time.get_or_create(&route).observe(report.phases.total().as_secs_f64());
+                self.load_time
+                    .get_or_create(&route)
+                    .observe(report.own_phases().total().as_secs_f64());
             }
         }
     }
 
     /// `kind` is `load` or `fetch`. One that ended before it began is left out.
-    pub(super) fn time_spent(&self, kind: &'static str, phases: &Phases, is_slow: bool) {
+    pub(super) fn time_spent(&self, kind: &'static str, report: &Report, is_slow: bool) {
+        let phases = &report.phases;
         for phase in Phase::ALL.into_iter().filter(|_| !phases.total().is_zero()) {
             self.phase_time
                 .get_or_create(&phase_of(kind, phase))
                 .observe(phases[phase].as_secs_f64());
         }
         if is_slow {
-            self.slow.get_or_create(&phase_of(kind, phases.longest())).inc();
+            self.slow.get_or_create(&phase_of(kind, report.own_phases().longest())).inc();
         }
     }
 

@@ -15,6 +15,7 @@ mod notices;
 mod producer;
 mod rank;
 mod reuse_metrics;
+mod savings;
 mod services;
 mod settings;
 mod shelves;

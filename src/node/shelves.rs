@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Semaphore, task::spawn_blocking};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use super::driver::panicked;
+use super::{driver::panicked, savings::Savings};
 use crate::{
     handoff::{Address, Consumer, EngineId, Failure, Open, Reason, limits},
     layout::{Blocks, Tokens},
@@ -44,6 +44,7 @@ pub(super) struct Shelf {
     pub index: RwLock<Index>,
     /// Room for the lookups and fetches that this rank has running.
     pub searches: Arc<Semaphore>,
+    pub savings: Savings,
     /// Set while the rank is attached, with the tracker of the work that its detaching waits for.
     pool: Mutex<Option<(Arc<Pool>, TaskTracker)>>,
 }
@@ -64,6 +65,7 @@ impl Shelf {
             staging,
             generations: Arc::new(generations),
             searches: Arc::new(Semaphore::new(limits::SEARCHES_PER_RANK)),
+            savings: Savings::default(),
             pool: Mutex::default(),
         }
     }
@@ -132,6 +134,10 @@ impl Shelves {
 
     pub fn partners(&self, engine: &EngineId) -> Vec<reuse::Source> {
         self.engines.lock().get(engine).map(|one| one.partners.sources()).unwrap_or_default()
+    }
+
+    pub fn log_savings(&self, shelf: &Shelf) {
+        shelf.savings.log_if_due(&shelf.who, || self.partners(&shelf.who.engine));
     }
 
     pub fn loaded_from(&self, engine: &EngineId, source: reuse::Source) {

@@ -95,11 +95,11 @@ impl Node {
         self.services.is_ready()
     }
 
-    /// Refuses new leases once offers have paused for `grace`. Returns how many leases and loads
-    /// are then left.
+    /// Begins to drain once offers have paused for `grace`. Returns how many leases, loads and
+    /// requests are then left.
     pub async fn drain(&self, grace: Duration) -> usize {
         self.services.drain.begin_after(grace).await;
-        self.ranks.work()
+        self.ranks.work() + self.ranks.requests_left()
     }
 
     /// Refuses new leases from now on, and returns once no lease or load is left.
@@ -195,6 +195,10 @@ impl Node {
         result
     }
 
+    pub fn describe_ranks(&self) -> pb::RankList {
+        self.ranks.describe()
+    }
+
     pub fn status(&self) -> pb::SidecarStatus {
         let services = &self.services;
         let counts = services.transports.stagings().into_iter().map(|staging| staging.counts());
@@ -204,7 +208,7 @@ impl Node {
             ready: self.is_ready(),
             version: env!("CARGO_PKG_VERSION").into(),
             address: self.settings().advertise.to_string(),
-            ranks: self.ranks.status(),
+            ranks: self.ranks.status(&services.shelves),
             leases: services.producer.status(),
             loads: services.consumer.load_status(),
             holds: self.ranks.holds() as u32,

@@ -16,7 +16,7 @@ use crate::{
         ConnectError, Devices, Route, Scope,
         consumer::{PathOrder, no_transport},
     },
-    wire,
+    wire::{self, pb},
 };
 
 pub struct Survey {
@@ -27,6 +27,8 @@ pub struct Survey {
     pub route: Result<Route, Failure>,
     /// Every path that the two sidecars' settings allow.
     pub paths: Vec<SurveyedPath>,
+    /// Its attached ranks, or why it has not described them.
+    pub ranks: Result<pb::RankList, String>,
 }
 
 pub struct SurveyedPath {
@@ -46,6 +48,9 @@ pub(super) async fn run(wiring: &Wiring, address: &Address) -> Result<Survey, Fa
         timeout(stall, greeting::connect(&wiring.settings.dialler, address, None, || ())).await;
     let greeted = greeted.map_err(|_| silent())?.map_err(|error| error.failure().clone())?;
     tokio::spawn(greeted.ended);
+    let ranks = timeout(stall, greeted.client.clone().ranks(pb::Empty {})).await;
+    let ranks = (ranks.map_err(|_| silent())?.map(tonic::Response::into_inner))
+        .map_err(|status| wire::clip(status.message(), 256).into());
     let connection = Connection::Remote(greeted.client);
     let asked = Instant::now();
     timeout(stall, connection.clone().ping()).await.ok().and_then(Result::ok).ok_or_else(silent)?;
@@ -86,5 +91,5 @@ pub(super) async fn run(wiring: &Wiring, address: &Address) -> Result<Survey, Fa
     });
     paths.retain(|path| !matches!(path.result, Err(ConnectError::Unsuitable(_))));
     let release = wire::clip(&greeted.hello.release, 64).into();
-    Ok(Survey { release, ready: greeted.hello.ready, round_trip, route, paths })
+    Ok(Survey { release, ready: greeted.hello.ready, round_trip, route, paths, ranks })
 }

@@ -120,6 +120,7 @@ impl pb::ReleaseRequest {
         let (digest, consumer, engine) = match release {
             Release::Ticket(digest) => (*digest, None, ""),
             Release::Declined(digest, engine) => (*digest, None, engine.as_str()),
+            Release::Rejected(engine) => (None, None, engine.as_str()),
             Release::GaveUp(digest, by) | Release::Unneeded(digest, by) => {
                 (Some(*digest), Some(by), "")
             }
@@ -129,6 +130,7 @@ impl pb::ReleaseRequest {
             digest: digest.map(|digest| Bytes::copy_from_slice(&digest.0)).unwrap_or_default(),
             consumer: consumer.map(Into::into),
             unneeded: matches!(release, Release::Unneeded(..)),
+            rejected: matches!(release, Release::Rejected(_)),
             engine_id: engine.into(),
             session: session.map(|key| key.session.0),
             sidecar: session.map_or(0, |key| key.consumer.0),
@@ -142,7 +144,8 @@ pub fn release(request: pb::ReleaseRequest) -> Result<Request, Failure> {
     let release = match (digest(&request.digest).map_err(malformed)?, consumer) {
         (digest, None) if request.engine_id.is_empty() => Release::Ticket(digest),
         (digest, None) => {
-            Release::Declined(digest, EngineId::new(&request.engine_id).map_err(malformed)?)
+            let by = EngineId::new(&request.engine_id).map_err(malformed)?;
+            if request.rejected { Release::Rejected(by) } else { Release::Declined(digest, by) }
         }
         (Some(digest), Some(by)) if request.unneeded => Release::Unneeded(digest, by),
         (Some(digest), Some(by)) => Release::GaveUp(digest, by),

@@ -83,7 +83,7 @@ def test_the_wheel_and_its_nixl_extra(build, tmp_path):
     assert json.loads(clean(tmp_path, *doctor))[0]["found"].startswith(str(tmp_path))
 
 
-@pytest.mark.parametrize("engine", ["vllm==0.35.0", "sglang==0.5.23"])
+@pytest.mark.parametrize("engine", ["vllm==0.36.0", "sglang==0.5.23"])
 def test_the_clients_dependencies_change_no_version_that_an_engine_wants(engine):
     def resolve(*requirements):
         flags = "--quiet --no-header --no-annotate --prerelease allow --only-binary :all:"

@@ -52,7 +52,7 @@ def check_named(sidecar, request_id, outcome, phase, peer):
     (line,) = slow_lines(sidecar, request_id)
     assert (line["phase"], line["peer"]) == (phase, peer)
     text = command("status", "--socket", sidecar.socket).stdout
-    assert re.search(f'"{request_id}".* from {peer}: {phase} ', text), text
+    assert re.search(f'"{request_id}".*\\n.* from {peer}\\n +{phase} ', text), text
 
 
 @pytest.mark.parametrize("transport", ["tcp", "nixl-writes"])

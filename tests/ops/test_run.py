@@ -29,6 +29,9 @@ rank = kvferry.attach(role="kv_producer", **options)
 rank.layer(0)[0] = 42
 print(json.dumps([os.environ["KVFERRY_SOCKET"], os.getpid(), worker.pid]), flush=True)
 for line in sys.stdin:
+    if line.startswith("requests "):
+        rank.report_progress(int(line.split()[1]))
+        continue
     ticket = kvferry.new_ticket("e", [rank.address], 16)
     rank.offer(line, ticket, [0], [1] * 16)
     print(json.dumps(ticket), flush=True)
@@ -60,6 +63,10 @@ class Run:
             return client.status(self.socket)
         except client.Error:
             return {"ready": False, "ranks": []}
+
+    def report(self, requests):
+        self.process.stdin.write(b"requests %d\n" % requests)
+        wait_for(lambda: not requests or self.status()["ranks"][0]["requests"] == requests)
 
     def offer(self):
         self.process.stdin.write(os.urandom(8).hex().encode() + b"\n")
@@ -114,6 +121,36 @@ def test_sigterm_reaches_the_engine_only_once_its_leases_have_ended(run, load):
     assert is_alive(run.engine)
     load(ticket)
     assert run.process.wait(30) == 7
+
+
+def test_sigterm_waits_for_the_requests_that_the_engine_has_and_takes_their_offers(run, load):
+    run = run("--lease-ttl", "5m", "--drain-timeout", "5m")
+    run.report(2)
+    run.process.terminate()
+    wait_for(lambda: not run.status()["ready"], "the drain")
+    load(run.offer())
+    left = lambda: kvferry("drain", "--socket", run.socket).stdout  # noqa: E731
+    wait_for(lambda: "left: 2" in left())
+    assert is_alive(run.engine)
+    run.report(0)
+    assert run.process.wait(30) == 7
+
+
+def test_a_request_that_never_ends_keeps_the_engine_only_until_the_deadline(run):
+    run = run("--drain-timeout", "1500ms")
+    run.report(1)
+    run.process.terminate()
+    assert run.process.wait(30) == 7
+
+
+def test_a_frozen_sidecar_is_replaced_and_hears_of_the_engines_requests(run, load):
+    run = run("--stall-timeout", "1s")
+    run.report(3)
+    first = run.sidecar()
+    os.kill(first, signal.SIGSTOP)
+    wait_for(lambda: not is_alive(first), "the sidecar to be killed", 90)
+    wait_for(lambda: [one["requests"] for one in run.status()["ranks"]] == [3], "its successor")
+    load(run.offer())
 
 
 def test_a_lease_that_nobody_loads_keeps_the_engine_only_until_the_deadline(run):

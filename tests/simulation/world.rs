@@ -191,6 +191,7 @@ impl World {
                 4 => Release::Ticket(Some(prompt.digest())),
                 5 => Release::Ticket(None),
                 6 => Release::Declined(None, consumer::engine(self.clock.pick(&[0, 1]))),
+                7 => Release::Rejected(consumer::engine(self.clock.pick(&[0, 1]))),
                 _ => return,
             };
         self.at_consumer(time, home, move |world| world.release(home, prompt, release));

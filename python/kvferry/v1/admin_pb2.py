@@ -15,13 +15,17 @@ _sym_db = _symbol_database.Default()
 from kvferry.v1 import worker_pb2 as kvferry_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvferry/v1/admin.proto\x12\nkvferry.v1\x1a\x17kvferry/v1/worker.proto\"\x07\n\x05\x45mpty\" \n\x0c\x44rainRequest\x12\x10\n\x08grace_ms\x18\x01 \x01(\r\"\x1a\n\nDrainReply\x12\x0c\n\x04left\x18\x01 \x01(\r\"\x82\x0f\n\rSidecarStatus\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0c\n\x04nixl\x18\x05 \x01(\t\x12-\n\x05ranks\x18\x06 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Rank\x12/\n\x06leases\x18\x07 \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Lease\x12-\n\x05loads\x18\x08 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Load\x12\r\n\x05holds\x18\t \x01(\r\x12\x14\n\x0cslots_in_use\x18\n \x01(\r\x12\x19\n\x11slots_quarantined\x18\x0b \x01(\r\x12/\n\x06relays\x18\x14 \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Relay\x12\x10\n\x08\x62ypasses\x18\x15 \x01(\x04\x12-\n\x05peers\x18\x16 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Peer\x12/\n\x06recent\x18\x1e \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Ended\x12-\n\x04slow\x18\x1f \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Ended\x1a\x84\x02\n\x04Rank\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x17\n\x0fon_load_failure\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x12\n\npool_bytes\x18\x07 \x01(\x04\x12\x10\n\x08identity\x18\x08 \x01(\t\x12>\n\x08settings\x18\t \x03(\x0b\x32,.kvferry.v1.SidecarStatus.Rank.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x8f\x01\n\x05Lease\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x12\n\nnum_tokens\x18\x04 \x01(\r\x12\x14\n\x0cready_tokens\x18\x05 \x01(\r\x12\x10\n\x08\x63onsumer\x18\x06 \x01(\t\x12\x15\n\rexpires_in_ms\x18\x07 \x01(\x04\x1a\xb7\x01\n\x04Load\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x12\n\nnum_tokens\x18\x04 \x01(\r\x12\x14\n\x0cvalid_tokens\x18\x05 \x01(\r\x12\x0e\n\x06\x61ge_ms\x18\x06 \x01(\x04\x12\x0c\n\x04peer\x18\x07 \x01(\t\x12\x32\n\x07seconds\x18\x08 \x01(\x0b\x32!.kvferry.v1.SidecarStatus.Seconds\x1aS\n\x07Seconds\x12\x0f\n\x07\x63onnect\x18\x01 \x01(\x01\x12\x16\n\x0ewait_for_offer\x18\x02 \x01(\x01\x12\r\n\x05queue\x18\x03 \x01(\x01\x12\x10\n\x08transfer\x18\x04 \x01(\x01\x1a\xc4\x01\n\x05\x45nded\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0e\n\x06status\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04peer\x18\x06 \x01(\t\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12\x32\n\x07seconds\x18\x08 \x01(\x0b\x32!.kvferry.v1.SidecarStatus.Seconds\x12\x15\n\rended_unix_ms\x18\t \x01(\x04\x1a\xfc\x02\n\x05Relay\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x10\n\x08\x61ttached\x18\x02 \x01(\x08\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x0f\n\x07publish\x18\x05 \x01(\t\x12\x0e\n\x06replay\x18\x06 \x01(\t\x12\x18\n\x10source_connected\x18\x07 \x01(\x08\x12\x10\n\x08sequence\x18\x08 \x01(\x04\x12\x15\n\rstored_blocks\x18\t \x01(\x04\x12\x13\n\x0bsubscribers\x18\n \x01(\r\x12\x0f\n\x07\x62\x61tches\x18\x0b \x01(\x04\x12\x0e\n\x06\x63lears\x18\x0c \x01(\x04\x12\x11\n\tsnapshots\x18\r \x01(\x04\x12\x13\n\x0bgaps_mended\x18\x0e \x01(\x04\x12\x14\n\x0cgaps_cleared\x18\x0f \x01(\x04\x12\x19\n\x11malformed_batches\x18\x10 \x01(\x04\x12\x1d\n\x15\x62lock_size_mismatches\x18\x11 \x01(\x04\x12\x18\n\x10untracked_blocks\x18\x12 \x01(\x04\x1aH\n\x04Path\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x1a\x46\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12-\n\x05paths\x18\x02 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Path2\xdb\x01\n\x05\x41\x64min\x12,\n\x04Ping\x12\x11.kvferry.v1.Empty\x1a\x11.kvferry.v1.Empty\x12\x36\n\x06Status\x12\x11.kvferry.v1.Empty\x1a\x19.kvferry.v1.SidecarStatus\x12\x31\n\x07Release\x12\x13.kvferry.v1.Release\x1a\x11.kvferry.v1.Empty\x12\x39\n\x05\x44rain\x12\x18.kvferry.v1.DrainRequest\x1a\x16.kvferry.v1.DrainReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvferry/v1/admin.proto\x12\nkvferry.v1\x1a\x17kvferry/v1/worker.proto\"\x07\n\x05\x45mpty\" \n\x0c\x44rainRequest\x12\x10\n\x08grace_ms\x18\x01 \x01(\r\"\x1a\n\nDrainReply\x12\x0c\n\x04left\x18\x01 \x01(\r\"\xf7\x02\n\x08RankList\x12(\n\x05ranks\x18\x01 \x03(\x0b\x32\x19.kvferry.v1.RankList.Rank\x1a\xc0\x02\n\x04Rank\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x11\n\tnum_ranks\x18\x03 \x01(\r\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x39\n\x08settings\x18\x06 \x03(\x0b\x32\'.kvferry.v1.RankList.Rank.SettingsEntry\x12\x0e\n\x06layout\x18\x07 \x01(\x0c\x12:\n\tmade_with\x18\x08 \x03(\x0b\x32\'.kvferry.v1.RankList.Rank.MadeWithEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rMadeWithEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xab\x11\n\rSidecarStatus\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0c\n\x04nixl\x18\x05 \x01(\t\x12-\n\x05ranks\x18\x06 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Rank\x12/\n\x06leases\x18\x07 \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Lease\x12-\n\x05loads\x18\x08 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Load\x12\r\n\x05holds\x18\t \x01(\r\x12\x14\n\x0cslots_in_use\x18\n \x01(\r\x12\x19\n\x11slots_quarantined\x18\x0b \x01(\r\x12/\n\x06relays\x18\x14 \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Relay\x12\x10\n\x08\x62ypasses\x18\x15 \x01(\x04\x12-\n\x05peers\x18\x16 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Peer\x12/\n\x06recent\x18\x1e \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Ended\x12-\n\x04slow\x18\x1f \x03(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Ended\x1a\xc6\x02\n\x04Rank\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x17\n\x0fon_load_failure\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x12\n\npool_bytes\x18\x07 \x01(\x04\x12\x10\n\x08identity\x18\x08 \x01(\t\x12>\n\x08settings\x18\t \x03(\x0b\x32,.kvferry.v1.SidecarStatus.Rank.SettingsEntry\x12\x10\n\x08requests\x18\n \x01(\r\x12.\n\x05reuse\x18\x0b \x01(\x0b\x32\x1f.kvferry.v1.SidecarStatus.Reuse\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x89\x01\n\x05Reuse\x12\x33\n\x08partners\x18\x01 \x03(\x0b\x32!.kvferry.v1.SidecarStatus.Partner\x12\x0f\n\x07lookups\x18\x02 \x01(\x04\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\x16\n\x0e\x66\x65tched_tokens\x18\x04 \x01(\x04\x12\x14\n\x0clast_failure\x18\x05 \x01(\t\x1a/\n\x07Partner\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x11\n\taddresses\x18\x02 \x03(\t\x1a\x8f\x01\n\x05Lease\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x12\n\nnum_tokens\x18\x04 \x01(\r\x12\x14\n\x0cready_tokens\x18\x05 \x01(\r\x12\x10\n\x08\x63onsumer\x18\x06 \x01(\t\x12\x15\n\rexpires_in_ms\x18\x07 \x01(\x04\x1a\xb7\x01\n\x04Load\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x12\n\nnum_tokens\x18\x04 \x01(\r\x12\x14\n\x0cvalid_tokens\x18\x05 \x01(\r\x12\x0e\n\x06\x61ge_ms\x18\x06 \x01(\x04\x12\x0c\n\x04peer\x18\x07 \x01(\t\x12\x32\n\x07seconds\x18\x08 \x01(\x0b\x32!.kvferry.v1.SidecarStatus.Seconds\x1aS\n\x07Seconds\x12\x0f\n\x07\x63onnect\x18\x01 \x01(\x01\x12\x16\n\x0ewait_for_offer\x18\x02 \x01(\x01\x12\r\n\x05queue\x18\x03 \x01(\x01\x12\x10\n\x08transfer\x18\x04 \x01(\x01\x1a\xee\x01\n\x05\x45nded\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0e\n\x06status\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04peer\x18\x06 \x01(\t\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12\x32\n\x07seconds\x18\x08 \x01(\x0b\x32!.kvferry.v1.SidecarStatus.Seconds\x12\x15\n\rended_unix_ms\x18\t \x01(\x04\x12\x12\n\nnum_tokens\x18\n \x01(\r\x12\x14\n\x0cvalid_tokens\x18\x0b \x01(\r\x1a\xfc\x02\n\x05Relay\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x10\n\x08\x61ttached\x18\x02 \x01(\x08\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x0f\n\x07publish\x18\x05 \x01(\t\x12\x0e\n\x06replay\x18\x06 \x01(\t\x12\x18\n\x10source_connected\x18\x07 \x01(\x08\x12\x10\n\x08sequence\x18\x08 \x01(\x04\x12\x15\n\rstored_blocks\x18\t \x01(\x04\x12\x13\n\x0bsubscribers\x18\n \x01(\r\x12\x0f\n\x07\x62\x61tches\x18\x0b \x01(\x04\x12\x0e\n\x06\x63lears\x18\x0c \x01(\x04\x12\x11\n\tsnapshots\x18\r \x01(\x04\x12\x13\n\x0bgaps_mended\x18\x0e \x01(\x04\x12\x14\n\x0cgaps_cleared\x18\x0f \x01(\x04\x12\x19\n\x11malformed_batches\x18\x10 \x01(\x04\x12\x1d\n\x15\x62lock_size_mismatches\x18\x11 \x01(\x04\x12\x18\n\x10untracked_blocks\x18\x12 \x01(\x04\x1aH\n\x04Path\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x1a\x46\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12-\n\x05paths\x18\x02 \x03(\x0b\x32\x1e.kvferry.v1.SidecarStatus.Path2\x8d\x02\n\x05\x41\x64min\x12,\n\x04Ping\x12\x11.kvferry.v1.Empty\x1a\x11.kvferry.v1.Empty\x12\x36\n\x06Status\x12\x11.kvferry.v1.Empty\x1a\x19.kvferry.v1.SidecarStatus\x12\x30\n\x05Ranks\x12\x11.kvferry.v1.Empty\x1a\x14.kvferry.v1.RankList\x12\x31\n\x07Release\x12\x13.kvferry.v1.Release\x1a\x11.kvferry.v1.Empty\x12\x39\n\x05\x44rain\x12\x18.kvferry.v1.DrainRequest\x1a\x16.kvferry.v1.DrainReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvferry.v1.admin_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_RANKLIST_RANK_SETTINGSENTRY']._options = None
+  _globals['_RANKLIST_RANK_SETTINGSENTRY']._serialized_options = b'8\001'
+  _globals['_RANKLIST_RANK_MADEWITHENTRY']._options = None
+  _globals['_RANKLIST_RANK_MADEWITHENTRY']._serialized_options = b'8\001'
   _globals['_SIDECARSTATUS_RANK_SETTINGSENTRY']._options = None
   _globals['_SIDECARSTATUS_RANK_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_EMPTY']._serialized_start=63
@@ -30,26 +34,38 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DRAINREQUEST']._serialized_end=104
   _globals['_DRAINREPLY']._serialized_start=106
   _globals['_DRAINREPLY']._serialized_end=132
-  _globals['_SIDECARSTATUS']._serialized_start=135
-  _globals['_SIDECARSTATUS']._serialized_end=2057
-  _globals['_SIDECARSTATUS_RANK']._serialized_start=652
-  _globals['_SIDECARSTATUS_RANK']._serialized_end=912
-  _globals['_SIDECARSTATUS_RANK_SETTINGSENTRY']._serialized_start=865
-  _globals['_SIDECARSTATUS_RANK_SETTINGSENTRY']._serialized_end=912
-  _globals['_SIDECARSTATUS_LEASE']._serialized_start=915
-  _globals['_SIDECARSTATUS_LEASE']._serialized_end=1058
-  _globals['_SIDECARSTATUS_LOAD']._serialized_start=1061
-  _globals['_SIDECARSTATUS_LOAD']._serialized_end=1244
-  _globals['_SIDECARSTATUS_SECONDS']._serialized_start=1246
-  _globals['_SIDECARSTATUS_SECONDS']._serialized_end=1329
-  _globals['_SIDECARSTATUS_ENDED']._serialized_start=1332
-  _globals['_SIDECARSTATUS_ENDED']._serialized_end=1528
-  _globals['_SIDECARSTATUS_RELAY']._serialized_start=1531
-  _globals['_SIDECARSTATUS_RELAY']._serialized_end=1911
-  _globals['_SIDECARSTATUS_PATH']._serialized_start=1913
-  _globals['_SIDECARSTATUS_PATH']._serialized_end=1985
-  _globals['_SIDECARSTATUS_PEER']._serialized_start=1987
-  _globals['_SIDECARSTATUS_PEER']._serialized_end=2057
-  _globals['_ADMIN']._serialized_start=2060
-  _globals['_ADMIN']._serialized_end=2279
+  _globals['_RANKLIST']._serialized_start=135
+  _globals['_RANKLIST']._serialized_end=510
+  _globals['_RANKLIST_RANK']._serialized_start=190
+  _globals['_RANKLIST_RANK']._serialized_end=510
+  _globals['_RANKLIST_RANK_SETTINGSENTRY']._serialized_start=414
+  _globals['_RANKLIST_RANK_SETTINGSENTRY']._serialized_end=461
+  _globals['_RANKLIST_RANK_MADEWITHENTRY']._serialized_start=463
+  _globals['_RANKLIST_RANK_MADEWITHENTRY']._serialized_end=510
+  _globals['_SIDECARSTATUS']._serialized_start=513
+  _globals['_SIDECARSTATUS']._serialized_end=2732
+  _globals['_SIDECARSTATUS_RANK']._serialized_start=1030
+  _globals['_SIDECARSTATUS_RANK']._serialized_end=1356
+  _globals['_SIDECARSTATUS_RANK_SETTINGSENTRY']._serialized_start=414
+  _globals['_SIDECARSTATUS_RANK_SETTINGSENTRY']._serialized_end=461
+  _globals['_SIDECARSTATUS_REUSE']._serialized_start=1359
+  _globals['_SIDECARSTATUS_REUSE']._serialized_end=1496
+  _globals['_SIDECARSTATUS_PARTNER']._serialized_start=1498
+  _globals['_SIDECARSTATUS_PARTNER']._serialized_end=1545
+  _globals['_SIDECARSTATUS_LEASE']._serialized_start=1548
+  _globals['_SIDECARSTATUS_LEASE']._serialized_end=1691
+  _globals['_SIDECARSTATUS_LOAD']._serialized_start=1694
+  _globals['_SIDECARSTATUS_LOAD']._serialized_end=1877
+  _globals['_SIDECARSTATUS_SECONDS']._serialized_start=1879
+  _globals['_SIDECARSTATUS_SECONDS']._serialized_end=1962
+  _globals['_SIDECARSTATUS_ENDED']._serialized_start=1965
+  _globals['_SIDECARSTATUS_ENDED']._serialized_end=2203
+  _globals['_SIDECARSTATUS_RELAY']._serialized_start=2206
+  _globals['_SIDECARSTATUS_RELAY']._serialized_end=2586
+  _globals['_SIDECARSTATUS_PATH']._serialized_start=2588
+  _globals['_SIDECARSTATUS_PATH']._serialized_end=2660
+  _globals['_SIDECARSTATUS_PEER']._serialized_start=2662
+  _globals['_SIDECARSTATUS_PEER']._serialized_end=2732
+  _globals['_ADMIN']._serialized_start=2735
+  _globals['_ADMIN']._serialized_end=3004
 # @@protoc_insertion_point(module_scope)

@@ -22,10 +22,49 @@ class DrainReply(_message.Message):
     left: int
     def __init__(self, left: _Optional[int] = ...) -> None: ...
 
+class RankList(_message.Message):
+    __slots__ = ("ranks",)
+    class Rank(_message.Message):
+        __slots__ = ("engine_id", "rank", "num_ranks", "role", "model", "settings", "layout", "made_with")
+        class SettingsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class MadeWithEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        LAYOUT_FIELD_NUMBER: _ClassVar[int]
+        MADE_WITH_FIELD_NUMBER: _ClassVar[int]
+        engine_id: str
+        rank: int
+        num_ranks: int
+        role: str
+        model: str
+        settings: _containers.ScalarMap[str, str]
+        layout: bytes
+        made_with: _containers.ScalarMap[str, str]
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., layout: _Optional[bytes] = ..., made_with: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankList.Rank]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankList.Rank, _Mapping]]] = ...) -> None: ...
+
 class SidecarStatus(_message.Message):
     __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined", "relays", "bypasses", "peers", "recent", "slow")
     class Rank(_message.Message):
-        __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes", "identity", "settings")
+        __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes", "identity", "settings", "requests", "reuse")
         class SettingsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +81,8 @@ class SidecarStatus(_message.Message):
         POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
         IDENTITY_FIELD_NUMBER: _ClassVar[int]
         SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        REUSE_FIELD_NUMBER: _ClassVar[int]
         engine_id: str
         rank: int
         role: str
@@ -51,7 +92,29 @@ class SidecarStatus(_message.Message):
         pool_bytes: int
         identity: str
         settings: _containers.ScalarMap[str, str]
-        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., device: _Optional[str] = ..., pool_bytes: _Optional[int] = ..., identity: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+        requests: int
+        reuse: SidecarStatus.Reuse
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., device: _Optional[str] = ..., pool_bytes: _Optional[int] = ..., identity: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., requests: _Optional[int] = ..., reuse: _Optional[_Union[SidecarStatus.Reuse, _Mapping]] = ...) -> None: ...
+    class Reuse(_message.Message):
+        __slots__ = ("partners", "lookups", "hits", "fetched_tokens", "last_failure")
+        PARTNERS_FIELD_NUMBER: _ClassVar[int]
+        LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+        HITS_FIELD_NUMBER: _ClassVar[int]
+        FETCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        LAST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+        partners: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Partner]
+        lookups: int
+        hits: int
+        fetched_tokens: int
+        last_failure: str
+        def __init__(self, partners: _Optional[_Iterable[_Union[SidecarStatus.Partner, _Mapping]]] = ..., lookups: _Optional[int] = ..., hits: _Optional[int] = ..., fetched_tokens: _Optional[int] = ..., last_failure: _Optional[str] = ...) -> None: ...
+    class Partner(_message.Message):
+        __slots__ = ("engine_id", "addresses")
+        ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+        ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+        engine_id: str
+        addresses: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, engine_id: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
     class Lease(_message.Message):
         __slots__ = ("engine_id", "rank", "request_id", "num_tokens", "ready_tokens", "consumer", "expires_in_ms")
         ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -100,7 +163,7 @@ class SidecarStatus(_message.Message):
         transfer: float
         def __init__(self, connect: _Optional[float] = ..., wait_for_offer: _Optional[float] = ..., queue: _Optional[float] = ..., transfer: _Optional[float] = ...) -> None: ...
     class Ended(_message.Message):
-        __slots__ = ("engine_id", "rank", "request_id", "status", "reason", "peer", "bytes", "seconds", "ended_unix_ms")
+        __slots__ = ("engine_id", "rank", "request_id", "status", "reason", "peer", "bytes", "seconds", "ended_unix_ms", "num_tokens", "valid_tokens")
         ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
         RANK_FIELD_NUMBER: _ClassVar[int]
         REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +173,8 @@ class SidecarStatus(_message.Message):
         BYTES_FIELD_NUMBER: _ClassVar[int]
         SECONDS_FIELD_NUMBER: _ClassVar[int]
         ENDED_UNIX_MS_FIELD_NUMBER: _ClassVar[int]
+        NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        VALID_TOKENS_FIELD_NUMBER: _ClassVar[int]
         engine_id: str
         rank: int
         request_id: str
@@ -119,7 +184,9 @@ class SidecarStatus(_message.Message):
         bytes: int
         seconds: SidecarStatus.Seconds
         ended_unix_ms: int
-        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., request_id: _Optional[str] = ..., status: _Optional[str] = ..., reason: _Optional[str] = ..., peer: _Optional[str] = ..., bytes: _Optional[int] = ..., seconds: _Optional[_Union[SidecarStatus.Seconds, _Mapping]] = ..., ended_unix_ms: _Optional[int] = ...) -> None: ...
+        num_tokens: int
+        valid_tokens: int
+        def __init__(self, engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., request_id: _Optional[str] = ..., status: _Optional[str] = ..., reason: _Optional[str] = ..., peer: _Optional[str] = ..., bytes: _Optional[int] = ..., seconds: _Optional[_Union[SidecarStatus.Seconds, _Mapping]] = ..., ended_unix_ms: _Optional[int] = ..., num_tokens: _Optional[int] = ..., valid_tokens: _Optional[int] = ...) -> None: ...
     class Relay(_message.Message):
         __slots__ = ("engine_id", "attached", "block_size", "source", "publish", "replay", "source_connected", "sequence", "stored_blocks", "subscribers", "batches", "clears", "snapshots", "gaps_mended", "gaps_cleared", "malformed_batches", "block_size_mismatches", "untracked_blocks")
         ENGINE_ID_FIELD_NUMBER: _ClassVar[int]

@@ -86,7 +86,7 @@ class Lifeline(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., refusal: _Optional[str] = ..., detached: bool = ..., chunks_wanted: _Optional[int] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release", "publish", "share", "lookup", "fetch", "load_or_fetch")
+    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release", "publish", "share", "lookup", "fetch", "load_or_fetch", "reject", "progress")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     EXTEND_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,8 @@ class WorkerMessage(_message.Message):
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     LOAD_OR_FETCH_FIELD_NUMBER: _ClassVar[int]
+    REJECT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: Offer
     extend: Extend
@@ -111,7 +113,9 @@ class WorkerMessage(_message.Message):
     lookup: Lookup
     fetch: FetchPrefix
     load_or_fetch: LoadOrFetch
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., publish: _Optional[_Union[Publish, _Mapping]] = ..., share: _Optional[_Union[SharePrefix, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., fetch: _Optional[_Union[FetchPrefix, _Mapping]] = ..., load_or_fetch: _Optional[_Union[LoadOrFetch, _Mapping]] = ...) -> None: ...
+    reject: Reject
+    progress: Progress
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., publish: _Optional[_Union[Publish, _Mapping]] = ..., share: _Optional[_Union[SharePrefix, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., fetch: _Optional[_Union[FetchPrefix, _Mapping]] = ..., load_or_fetch: _Optional[_Union[LoadOrFetch, _Mapping]] = ..., reject: _Optional[_Union[Reject, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class SidecarMessage(_message.Message):
     __slots__ = ("attached", "released", "outcome", "found")
@@ -325,6 +329,20 @@ class Release(_message.Message):
     ticket: bytes
     digest: bytes
     def __init__(self, ticket: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class Reject(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    def __init__(self, ticket: _Optional[bytes] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("requests", "offers_on_arrival")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_ON_ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    offers_on_arrival: bool
+    def __init__(self, requests: _Optional[int] = ..., offers_on_arrival: bool = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ("request_id", "cause", "message")

@@ -1,6 +1,7 @@
 //! `kvferry doctor`: what would stop or slow a sidecar with these settings here, and the fix.
 
 mod container;
+mod engines;
 mod finding;
 mod gpus;
 mod machine;
@@ -19,12 +20,14 @@ use std::{
 use anyhow::Context;
 
 use self::{
+    engines::Engines,
     finding::{Finding, Verdict, ok},
     gpus::Gpu,
     machine::Machine,
 };
-use super::{limits, peering};
+use super::{limits, peering, sockets};
 use crate::{
+    client,
     handoff::{Address, Failure, Timing},
     memory::Staging,
     node::{Node, SurveyedPath},
@@ -38,9 +41,12 @@ const REPORTED: [&str; 6] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also check the path to this sidecar; repeatable
+    /// Also check the path to this sidecar, and whether its engines fit those here; repeatable
     #[arg(long, value_name = "HOST:PORT", value_parser = values::address)]
     peer: Vec<Address>,
+    /// The sidecar whose engines are compared with each peer's [default: each of this user's]
+    #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
+    socket: Option<PathBuf>,
     /// The sidecar's addresses, whose interfaces --transport nixl may use; none is listened on
     /// [default: loopback, and those that lead to each --peer]
     #[arg(long, env = "KVFERRY_LISTEN", value_name = "HOST:PORT", value_delimiter = ',', value_parser = values::endpoint)]
@@ -96,13 +102,19 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             report.add([Verdict::Note.of("gpudirect", found, fix)]);
         }
     }
+    let mut engines = Engines::default();
     for address in &args.peer {
         report.add(match &node {
-            Ok(node) => runtime.block_on(check_peer(node, address, &machine, &args.peering)),
+            Ok(node) => {
+                runtime.block_on(check_peer(node, address, &machine, &args.peering, &mut engines))
+            }
             Err(_) => {
                 vec![Verdict::Fail.of("peer", format!("{address} was not tried"), "mend the above")]
             }
         });
+    }
+    if node.is_ok() && !args.peer.is_empty() {
+        report.add(runtime.block_on(check_engines(&args, engines)));
     }
     if node.is_ok() && !args.no_transfer {
         let devices = gpus.iter().map(Some).chain(gpus.is_empty().then_some(None));
@@ -236,6 +248,7 @@ async fn check_peer(
     address: &Address,
     machine: &Machine,
     args: &peering::Args,
+    engines: &mut Engines,
 ) -> Vec<Finding> {
     let failed = |check, failure: Failure| Verdict::Fail.explained(check, &failure.to_string());
     let survey = match node.survey(address).await {
@@ -264,7 +277,24 @@ async fn check_peer(
     };
     // A peer's only path has been described in full by now.
     let each = survey.paths.iter().filter(|_| survey.paths.len() > 1).map(check_path);
-    [peer, path].into_iter().chain(each).collect()
+    let ranks = survey.ranks.map_err(anyhow::Error::msg);
+    let unread = ranks.and_then(|ranks| engines.add(ranks, Some(address))).err().map(|why| {
+        let found = format!("{address} did not describe its engines: {:?}", why.to_string());
+        Verdict::Warn.of("engines", found, "run the same release on both sides")
+    });
+    [peer, path].into_iter().chain(each).chain(unread).collect()
+}
+
+/// Takes the peers' engines, and adds those of this machine.
+async fn check_engines(args: &Args, mut engines: Engines) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for socket in sockets::given_or_found(args.socket.as_deref()) {
+        if let Err(why) = client::ranks(&socket).await.and_then(|ranks| engines.add(ranks, None)) {
+            findings.push(Verdict::Note.explained("engines", &why.to_string()));
+        }
+    }
+    findings.extend(engines.findings());
+    findings
 }
 
 fn check_path(SurveyedPath { address, transport, result }: &SurveyedPath) -> Finding {

@@ -5,6 +5,7 @@
 mod children;
 pub mod keeper;
 mod launch;
+mod liveness;
 
 use std::{
     ffi::OsString,
@@ -89,15 +90,18 @@ impl<S: Stream<Item = Signal> + Unpin> Supervisor<S> {
             }
         }
         let engine = self.launch.engine(&args.command)?;
-        Ok(self.follow(engine, sidecar, args.serve.drain_timeout).await)
+        Ok(self.follow(engine, sidecar, &args.serve).await)
     }
 
     /// Keeps a sidecar running and passes signals on, until the engine exits.
-    async fn follow(&mut self, engine: Pid, sidecar: Pid, drain_timeout: Duration) -> u8 {
+    async fn follow(&mut self, engine: Pid, sidecar: Pid, settings: &serve::Args) -> u8 {
         let Self { launch, signals, children } = self;
         let (mut sidecar, mut started, mut pause) = (Some(sidecar), Instant::now(), PAUSES.0);
         let mut restart = pin!(Fuse::terminated());
         let mut draining = pin!(Fuse::terminated());
+        let probe =
+            || liveness::until_frozen(&launch.socket, settings.peering.stall_timeout).fuse();
+        let mut frozen = pin!(probe());
         let mut is_stopping = false;
         let tell_engine = |signal| kill_process(engine, signal).unwrap_or_default();
         loop {
@@ -115,16 +119,21 @@ impl<S: Stream<Item = Signal> + Unpin> Supervisor<S> {
                 }
                 () = &mut restart, if !is_stopping => {
                     started = Instant::now();
+                    frozen.set(probe());
                     sidecar = launch.sidecar().inspect_err(|error| {
                         tracing::warn!("{error:#}; trying again in {:?}", PAUSES.1);
                         restart.set(sleep(PAUSES.1).fuse());
                     }).ok();
                 }
+                () = &mut frozen => if let Some(sidecar) = sidecar {
+                    tracing::error!("the sidecar is frozen or wedged; killing it");
+                    kill_process(sidecar, Signal::KILL).ok();
+                },
                 () = &mut draining => tell_engine(Signal::TERM),
                 Some(signal) = signals.next() => match signal {
                     Signal::TERM if !is_stopping => {
                         is_stopping = true;
-                        draining.set(drain(&launch.socket, drain_timeout).fuse());
+                        draining.set(drain(&launch.socket, settings.drain_timeout).fuse());
                     }
                     // `timeout`, for one, signals both a process and its group.
                     Signal::TERM if !draining.is_terminated() => {}
@@ -152,6 +161,6 @@ async fn drain(socket: &Path, limit: Duration) {
     match timeout(limit, drain::until_empty(socket, drain::GRACE)).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => tracing::warn!("cannot drain: {error:#}"),
-        Err(_) => tracing::warn!("leases or loads are left at --drain-timeout"),
+        Err(_) => tracing::warn!("requests, leases or loads are left at --drain-timeout"),
     }
 }

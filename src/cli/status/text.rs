@@ -2,15 +2,15 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, Write},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
+use super::page::{Page, short};
 use crate::{
     tools::rig::show_size,
     wire::pb::{
         SidecarStatus,
-        sidecar_status::{Ended, Peer, Seconds},
+        sidecar_status::{Ended, Peer, Rank, Reuse, Seconds},
     },
 };
 
@@ -18,79 +18,94 @@ use crate::{
 const ENDED_SHOWN: usize = 5;
 
 /// The frame before, which speeds are measured against.
-pub struct Earlier {
-    pub status: SidecarStatus,
-    pub when: Instant,
+pub struct Earlier<'a> {
+    pub status: &'a SidecarStatus,
+    pub ago: Duration,
 }
 
-pub fn describe(
-    out: &mut impl Write,
-    status: &SidecarStatus,
-    earlier: Option<&Earlier>,
-) -> io::Result<()> {
+pub fn describe(status: &SidecarStatus, earlier: Option<Earlier>) -> String {
+    let mut page = Page::default();
     let SidecarStatus { version, address, transport, nixl, .. } = status;
     let state = if status.ready { "ready" } else { "draining" };
-    writeln!(out, "kvferry {version} at {address}: {state}")?;
-    writeln!(out, "transport {transport}; NIXL: {nixl}")?;
+    page.row(0, format!("kvferry {version} at {address}: {state}"));
+    page.row(0, format!("transport {transport}; NIXL: {nixl}"));
     let SidecarStatus { slots_in_use, slots_quarantined, .. } = status;
-    writeln!(out, "slots: {slots_in_use} in use, {slots_quarantined} quarantined")?;
-    work(out, status)?;
-    peers(out, &status.peers, earlier)?;
-    ended(out, "recent", &status.recent)?;
-    ended(out, "slow", &status.slow)?;
-    relays(out, status)
+    page.row(0, format!("slots: {slots_in_use} in use, {slots_quarantined} quarantined"));
+    ranks(&mut page, &status.ranks);
+    work(&mut page, status);
+    peers(&mut page, &status.peers, earlier);
+    ended(&mut page, "recent", &status.recent);
+    ended(&mut page, "slow", &status.slow);
+    relays(&mut page, status);
+    page.0
 }
 
-fn work(out: &mut impl Write, status: &SidecarStatus) -> io::Result<()> {
-    let SidecarStatus { ranks, leases, loads, holds, .. } = status;
-    writeln!(out, "ranks: {}", ranks.len())?;
-    for rank in ranks {
-        write!(out, "  {:?} rank {}: {} of ", rank.engine_id, rank.rank, rank.role)?;
-        write!(out, "{:?}, ", rank.model)?;
-        writeln!(
-            out,
-            "{} on {}, identity {}",
-            show_size(rank.pool_bytes),
-            rank.device,
-            rank.identity
-        )?;
+fn ranks(page: &mut Page, ranks: &[Rank]) {
+    page.row(0, format!("ranks: {}", ranks.len()));
+    for one in ranks {
+        let Rank { rank, role, device, identity, requests, .. } = one;
+        let (engine, size) = (short(&one.engine_id), show_size(one.pool_bytes));
+        page.row(2, format!("{engine} rank {rank}: {role}, {size} on {device}"));
+        page.row(4, format!("model {}, identity {identity}", short(&one.model)));
+        if *requests > 0 {
+            page.row(4, format!("requests: {requests}"));
+        }
+        let Some(Reuse { partners, lookups, hits, fetched_tokens, last_failure }) = &one.reuse
+        else {
+            page.row(4, "reuse is off");
+            continue;
+        };
+        let found = format!("{hits} of {lookups} lookups hit");
+        page.row(4, format!("reuse is on: {fetched_tokens} tokens saved, {found}"));
+        if !last_failure.is_empty() {
+            page.row(6, format!("last went without a source: {}", last_failure.escape_debug()));
+        }
+        if partners.is_empty() {
+            page.row(6, "asks only those that a request names, until its first handoff");
+        }
+        for partner in partners {
+            let (engine, addresses) = (short(&partner.engine_id), partner.addresses.join(", "));
+            page.row(6, format!("asks {engine} at {addresses}"));
+        }
     }
-    writeln!(out, "leases: {}", leases.len())?;
+}
+
+fn work(page: &mut Page, status: &SidecarStatus) {
+    let SidecarStatus { leases, loads, holds, .. } = status;
+    page.row(0, format!("leases: {}", leases.len()));
     for lease in leases {
-        let left = lease.expires_in_ms as f64 / 1e3;
-        write!(out, "  {:?} of {:?} rank {}: ", lease.request_id, lease.engine_id, lease.rank)?;
-        write!(out, "{} of {} tokens ready, ", lease.ready_tokens, lease.num_tokens)?;
-        writeln!(out, "expires in {left:.1} s")?;
+        let (request, left) = (short(&lease.request_id), lease.expires_in_ms as f64 / 1e3);
+        let ready = format!("{} of {} tokens ready", lease.ready_tokens, lease.num_tokens);
+        page.row(2, format!("{request}: {ready}, expires in {left:.1} s"));
+        page.row(4, format!("of {} rank {}", short(&lease.engine_id), lease.rank));
     }
-    writeln!(out, "loads: {}, and {holds} held", loads.len())?;
+    page.row(0, format!("loads: {}, and {holds} held", loads.len()));
     for load in loads {
-        let age = load.age_ms as f64 / 1e3;
-        write!(out, "  {:?} of {:?} rank {}: ", load.request_id, load.engine_id, load.rank)?;
-        write!(out, "{} of {} tokens after {age:.1} s", load.valid_tokens, load.num_tokens)?;
-        time(out, &load.peer, load.seconds)?;
+        let (request, age) = (short(&load.request_id), load.age_ms as f64 / 1e3);
+        let tokens = format!("{} of {} tokens", load.valid_tokens, load.num_tokens);
+        page.row(2, format!("{request}: {tokens} after {age:.1} s"));
+        whose_and_time(page, &load.engine_id, load.rank, &load.peer, load.seconds);
     }
-    Ok(())
 }
 
-fn peers(out: &mut impl Write, peers: &[Peer], earlier: Option<&Earlier>) -> io::Result<()> {
-    writeln!(out, "peers: {}", peers.len())?;
-    let earlier = earlier.map(|one| (delivered(&one.status.peers), one.when.elapsed()));
+fn peers(page: &mut Page, peers: &[Peer], earlier: Option<Earlier>) {
+    page.row(0, format!("peers: {}", peers.len()));
+    let earlier = earlier.map(|one| (delivered(&one.status.peers), one.ago));
     for peer in peers {
-        writeln!(out, "  {}", peer.address)?;
+        page.row(2, &peer.address);
         for (index, path) in peer.paths.iter().enumerate() {
             let size = show_size(path.bytes);
-            write!(out, "    {} to {}: {}, {size}", path.transport, path.address, path.state)?;
+            let mut row = format!("{} to {}: {}, {size}", path.transport, path.address, path.state);
             if let Some((before, time)) = &earlier {
                 // A count that has fallen belongs to a new start of either sidecar.
                 let before =
                     before.get(&(&*peer.address, index)).filter(|bytes| **bytes <= path.bytes);
                 let added = path.bytes - before.unwrap_or(&0);
-                write!(out, ", {}/s", show_size((added as f64 / time.as_secs_f64()) as u64))?;
+                row += &format!(", {}/s", show_size((added as f64 / time.as_secs_f64()) as u64));
             }
-            writeln!(out)?;
+            page.row(4, row);
         }
     }
-    Ok(())
 }
 
 /// Bytes by peer and path. A peer's paths keep their order, and only their place tells those of
@@ -104,59 +119,53 @@ fn delivered(peers: &[Peer]) -> BTreeMap<(&str, usize), u64> {
     bytes
 }
 
-fn ended(out: &mut impl Write, title: &str, list: &[Ended]) -> io::Result<()> {
-    writeln!(out, "{title}: {}", list.len())?;
+fn ended(page: &mut Page, title: &str, list: &[Ended]) {
+    page.row(0, format!("{title}: {}", list.len()));
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     for one in list.iter().take(ENDED_SHOWN) {
-        write!(
-            out,
-            "  {:?} of {:?} rank {}: {}",
-            one.request_id, one.engine_id, one.rank, one.status
-        )?;
-        if !one.reason.is_empty() {
-            write!(out, " ({})", one.reason)?;
-        }
-        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let ago = since_epoch.saturating_sub(Duration::from_millis(one.ended_unix_ms));
-        write!(out, " {} s ago, {}", ago.as_secs(), show_size(one.bytes))?;
-        time(out, &one.peer, one.seconds)?;
+        let Ended { status, reason, valid_tokens, num_tokens, .. } = one;
+        let why = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
+        let ago = since_epoch.saturating_sub(Duration::from_millis(one.ended_unix_ms)).as_secs();
+        let tokens = format!("{valid_tokens} of {num_tokens} tokens");
+        page.row(2, format!("{}: {status}{why} {ago} s ago, {tokens}", short(&one.request_id)));
+        whose_and_time(page, &one.engine_id, one.rank, &one.peer, one.seconds);
     }
-    Ok(())
 }
 
-/// Ends a load's line with its peer and its phases, the longest first.
-fn time(out: &mut impl Write, peer: &str, seconds: Option<Seconds>) -> io::Result<()> {
+/// A load's rank and its peer, and then its phases, the longest first.
+fn whose_and_time(page: &mut Page, engine: &str, rank: u32, peer: &str, seconds: Option<Seconds>) {
+    let mut row = format!("for {} rank {rank}", short(engine));
     if !peer.is_empty() {
-        write!(out, " from {peer}")?;
+        row += &format!(" from {peer}");
     }
+    page.row(4, row);
     let mut phases: Vec<_> = seconds.unwrap_or_default().by_phase().collect();
     phases.retain(|(_, seconds)| *seconds > 0.0);
     phases.sort_by(|a, b| b.1.total_cmp(&a.1));
-    for (index, (phase, seconds)) in phases.into_iter().enumerate() {
-        let separator = if index == 0 { ':' } else { ',' };
-        write!(
-            out,
-            "{separator} {phase} {:.1?}",
-            Duration::try_from_secs_f64(seconds).unwrap_or_default()
-        )?;
+    let show = |(phase, seconds)| {
+        format!("{phase} {:.1?}", Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    };
+    if !phases.is_empty() {
+        page.row(4, phases.into_iter().map(show).collect::<Vec<_>>().join(", "));
     }
-    writeln!(out)
 }
 
-fn relays(out: &mut impl Write, status: &SidecarStatus) -> io::Result<()> {
-    writeln!(out, "bypasses: {}\nevent relays: {}", status.bypasses, status.relays.len())?;
+fn relays(page: &mut Page, status: &SidecarStatus) {
+    page.row(0, format!("bypasses: {}", status.bypasses));
+    page.row(0, format!("event relays: {}", status.relays.len()));
     for relay in &status.relays {
         let state = match (relay.attached, relay.source_connected || relay.source.is_empty()) {
             (false, _) => "its engine has left",
             (true, false) => "waiting for the engine's publisher",
             (true, true) => "relaying",
         };
-        write!(out, "  {:?}: {state}, block size {}, ", relay.engine_id, relay.block_size)?;
-        writeln!(out, "{} blocks stored", relay.stored_blocks)?;
-        writeln!(
-            out,
-            "    {} batches, {} malformed, {} gaps not mended, {} events of another block size",
+        let blocks =
+            format!("block size {}, {} blocks stored", relay.block_size, relay.stored_blocks);
+        page.row(2, format!("{}: {state}, {blocks}", short(&relay.engine_id)));
+        let counts = format!(
+            "{} batches, {} malformed, {} gaps not mended, {} events of another block size",
             relay.batches, relay.malformed_batches, relay.gaps_cleared, relay.block_size_mismatches
-        )?;
+        );
+        page.row(4, counts);
     }
-    Ok(())
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     events::{BlockSizes, Relay},
-    handoff::{Consumer, IdentityId, Release, Role},
+    handoff::{Consumer, IdentityId, Release, Role, Ticket},
     memory::Pool,
     node::services::Services,
     wire::{self, pb, pb::worker_message::Message},
@@ -72,6 +72,7 @@ impl Attachment {
             identity = %rank.identity.id(),
             device = %rank.staging.device,
             bytes = rank.pool_bytes,
+            reuse = rank.shelf.is_some(),
             "attached"
         );
         let pool = Arc::new(pool);
@@ -113,6 +114,8 @@ impl Attachment {
                 holds::cancel(services, rank, &request_id);
             }
             Message::Release(release) => self.release(&release),
+            Message::Reject(reject) => self.reject(&reject),
+            Message::Progress(progress) => self.progress(progress),
             Message::Publish(events) => {
                 let relay = self.relay.as_ref().ok_or(Breach::NoRelay)?;
                 relay.publish(events.sequence, events.payload).map_err(Breach::Events)?;
@@ -156,6 +159,28 @@ impl Attachment {
             false => Release::Declined(digest, engine.clone()),
         };
         self.services.consumer.release(&ticket, release);
+    }
+
+    fn reject(&self, request: &pb::Reject) {
+        let Self { services, rank, .. } = self;
+        match Ticket::parse(&request.ticket) {
+            Err(failure) => tracing::info!("a rejection is ignored: {:?}", failure.message),
+            Ok(Ticket { key, .. }) if key.engine == rank.who.engine => {
+                services.producer.with_leases(|leases, now| leases.reject(now, key.id));
+            }
+            Ok(ticket) => {
+                services.consumer.release(&ticket, Release::Rejected(rank.who.engine.clone()));
+            }
+        }
+    }
+
+    fn progress(&self, pb::Progress { requests, offers_on_arrival }: pb::Progress) {
+        let Self { services, rank, .. } = self;
+        rank.backlog.report(requests);
+        if offers_on_arrival && rank.role.may_offer() {
+            let engine = &rank.who.engine;
+            services.producer.with_leases(|leases, now| leases.step(now, engine, requests == 0));
+        }
     }
 }
 

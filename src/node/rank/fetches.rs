@@ -79,6 +79,7 @@ pub(super) fn start(
     let cached = Tokens(request.cached_tokens);
     let sources = std::mem::take(&mut request.sources);
     let admitted = Fetch::admit(services, rank, pool, request, most, cancelled);
+    let (services, shelf) = (services.clone(), rank.shelf.clone());
     async move {
         let began = Instant::now();
         let outcome = Outcome { status: Status::Fetched, valid_tokens: cached, failure: None };
@@ -92,6 +93,10 @@ pub(super) fn start(
         let asking = began.elapsed().saturating_sub(report.phases.total());
         report.phases[Phase::WaitForOffer] += asking;
         METRICS.reuse.fetch_ended(&report);
+        if let Some(shelf) = shelf {
+            shelf.savings.fetched(cached, report.outcome.valid_tokens);
+            services.shelves.log_savings(&shelf);
+        }
         report
     }
 }

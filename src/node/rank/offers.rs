@@ -119,7 +119,7 @@ fn admit(
     }
     let ready = request.ready_tokens.map_or(num_tokens, Tokens);
     let mut check = || {
-        if !services.drain.admits_offer() {
+        if !services.drain.admits_offer(&rank.backlog) {
             return Err(Refusal::Draining);
         }
         if rank.leases.lock().len() >= limits::LEASES_PER_RANK {

@@ -83,7 +83,7 @@ fn account(owed: &Owed, kind: &'static str, report: &Report, is_logged_anyway: b
     let phases = &report.phases;
     let is_slow = history.is_slow(report);
     history.record(who, request_id, report);
-    METRICS.time_spent(kind, phases, is_slow);
+    METRICS.time_spent(kind, report, is_slow);
     let peer = report.peer.as_ref().map(display);
     tracing::debug!(
         peer,
@@ -97,6 +97,7 @@ fn account(owed: &Owed, kind: &'static str, report: &Report, is_logged_anyway: b
         && !is_logged_anyway
         && let Some(skipped) = history.take_line(Instant::now(), report)
     {
+        let phases = report.own_phases();
         let phase = phases.longest();
         tracing::warn!(
             peer,

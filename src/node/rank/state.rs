@@ -14,7 +14,7 @@ use crate::{
     },
     layout::{BlockId, Layout, LayoutError, MadeWith, Tokens},
     memory::{DeviceStaging, Generations, Loan, Memory, Pool},
-    node::{consumer::Renewal, services::Services, shelves::Shelf},
+    node::{consumer::Renewal, drain::Backlog, services::Services, shelves::Shelf},
     reuse::Shape,
     session::{
         Secret, Source,
@@ -148,6 +148,7 @@ pub(super) struct Rank {
     pub holds: Mutex<HashMap<String, Hold>>,
     pub claims: Mutex<Claims>,
     pub work: TaskTracker,
+    pub backlog: Backlog,
 }
 
 impl Rank {
@@ -211,6 +212,7 @@ impl Rank {
             holds: Mutex::default(),
             claims: Mutex::new(Claims::new(&layout)),
             work: TaskTracker::new(),
+            backlog: Backlog::default(),
         };
         Ok((rank, Pool { layout, memory }))
     }

@@ -13,6 +13,7 @@ use tokio::{sync::Notify, time::timeout};
 use super::state::{AttachError, Rank};
 use crate::{
     handoff::{EngineId, limits},
+    node::shelves::Shelves,
     session::Roster,
     wire::pb,
 };
@@ -36,6 +37,11 @@ impl Ranks {
         self.by_place.lock().values().map(|rank| rank.work.len()).sum()
     }
 
+    /// How many requests the engines have yet to answer.
+    pub fn requests_left(&self) -> usize {
+        self.by_place.lock().values().map(|rank| rank.backlog.left() as usize).sum()
+    }
+
     pub fn holds(&self) -> usize {
         self.by_place.lock().values().map(|rank| rank.holds.lock().len()).sum()
     }
@@ -48,7 +54,21 @@ impl Ranks {
         Roster(offering.map(|rank| rank.source.clone()).collect())
     }
 
-    pub fn status(&self) -> Vec<pb::sidecar_status::Rank> {
+    pub fn describe(&self) -> pb::RankList {
+        let describe = |rank: &Arc<Rank>| pb::rank_list::Rank {
+            engine_id: rank.who.engine.as_str().into(),
+            rank: rank.who.rank,
+            num_ranks: rank.who.num_ranks,
+            role: rank.role.to_string(),
+            model: rank.identity.model().into(),
+            settings: rank.identity.settings().clone(),
+            layout: rank.source.encoded_layout.clone(),
+            made_with: rank.layout.made_with().clone(),
+        };
+        pb::RankList { ranks: self.by_place.lock().values().map(describe).collect() }
+    }
+
+    pub(in crate::node) fn status(&self, shelves: &Shelves) -> Vec<pb::sidecar_status::Rank> {
         let status = |rank: &Arc<Rank>| pb::sidecar_status::Rank {
             engine_id: rank.who.engine.as_str().into(),
             rank: rank.who.rank,
@@ -59,6 +79,9 @@ impl Ranks {
             on_load_failure: rank.policy.to_string(),
             device: rank.staging.device.to_string(),
             pool_bytes: rank.pool_bytes,
+            requests: rank.backlog.requests(),
+            reuse: (rank.shelf.as_ref())
+                .map(|shelf| shelf.savings.status(&shelves.partners(&rank.who.engine))),
         };
         self.by_place.lock().values().map(status).collect()
     }

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::phases::Phases;
+use super::phases::{Phase, Phases};
 use crate::{
     handoff::{Address, EngineId, Failure, Outcome, SessionId, SidecarId, Timing},
     layout::{Assignment, Plan, Tokens},
@@ -232,8 +232,10 @@ pub struct Report {
     pub phases: Phases,
     /// The sidecar that failed it, or else the one that it waited for longest in its longest phase.
     pub peer: Option<Address>,
-    /// How long its first bytes took to land.
+    /// How long its first bytes took to land. As in [`Self::own_phases`], prefill's time is left out.
     pub queued: Option<Duration>,
+    /// Whether its ticket is derived, so that it may have begun before its prefill did.
+    pub overlaps: bool,
 }
 
 impl Report {
@@ -249,7 +251,17 @@ impl Report {
             phases: Phases::default(),
             peer: None,
             queued: None,
+            overlaps: false,
         }
+    }
+
+    /// Its time, without any that went on a prefill that it overlapped with.
+    pub fn own_phases(&self) -> Phases {
+        let mut phases = self.phases;
+        if self.overlaps {
+            phases[Phase::WaitForOffer] = Duration::ZERO;
+        }
+        phases
     }
 }
 

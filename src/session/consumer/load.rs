@@ -300,7 +300,10 @@ impl Load {
     }
 
     pub fn landed(&mut self, now: Instant, index: usize, source: u32, range: Range<u64>) {
-        self.queued.get_or_insert(now - self.began);
+        if self.queued.is_none() {
+            let prefill = self.overlaps().then(|| self.stopwatch.read().0[Phase::WaitForOffer]);
+            self.queued = Some((now - self.began).saturating_sub(prefill.unwrap_or_default()));
+        }
         self.last_landed = now;
         self.parts[index].bytes_landed += range.end - range.start;
         if let Some((stream, _)) = self.parts[index].streams.get(&source) {
@@ -336,6 +339,11 @@ impl Load {
             phases,
             peer: self.address(self.failed.unwrap_or(part)).cloned(),
             queued: self.queued,
+            overlaps: self.overlaps(),
         }
+    }
+
+    fn overlaps(&self) -> bool {
+        self.request.chain.is_none() && self.request.ticket.key.id.is_derived()
     }
 }

@@ -14,7 +14,7 @@ ARG CARGO_HOME
 ENV PATH=/opt/rust/bin:$PATH CARGO_HOME=$CARGO_HOME CARGO_TARGET_DIR=/opt/target
 
 FROM ${BASE_IMAGE} AS engine
-RUN apt-get update && apt-get install -y --no-install-recommends curl python3-venv \
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv \
     && python3 -m venv /venv
 ENV PATH=/venv/bin:$PATH
 COPY engine.py /venv/bin/vllm

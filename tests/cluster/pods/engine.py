@@ -39,9 +39,15 @@ class Engine:
             timeout=60,
         )
         self.free, self.lent = queue.Queue(), {}
+        self.lock, self.requests = threading.Lock(), 0
         for blocks in np.random.default_rng().permutation(BLOCKS).reshape(-1, BLOCKS_PER_PROMPT):
             self.free.put(blocks)
         threading.Thread(target=self.take_back, daemon=True).start()
+
+    def count(self, change):
+        with self.lock:
+            self.requests += change
+            self.rank.report_progress(self.requests)
 
     def take_back(self):
         while True:
@@ -78,16 +84,15 @@ class Engine:
 
 class Routes(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply({"server_load": len(self.server.running)} if self.path == "/load" else {})
+        self.reply({})
 
     def do_POST(self):
-        if self.server.tracks_load:
-            self.server.running.add(self)
+        self.server.engine.count(1)
         try:
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.reply(self.server.engine.complete(request))
         finally:
-            self.server.running.discard(self)
+            self.server.engine.count(-1)
 
     def reply(self, body):
         text = json.dumps(body).encode()
@@ -106,13 +111,11 @@ def main():
     parser.add_argument("verb", choices=["serve"])
     parser.add_argument("model")
     parser.add_argument("--port", type=int)
-    parser.add_argument("--enable-server-load-tracking", action="store_true")
     parser.add_argument("--kv-transfer-config", type=json.loads)
     args = parser.parse_args()
     engine = Engine(args.model, args.kv_transfer_config)
     server = ThreadingHTTPServer(("", args.port), Routes)
-    server.engine, server.running = engine, set()
-    server.tracks_load = args.enable_server_load_tracking
+    server.engine = engine
     server.serve_forever()
 
 

@@ -1,7 +1,6 @@
 """Pods are restarted, killed and deleted under the manifests' own hooks and probes."""
 
 import itertools
-import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cluster.manifests import of_kind, render
-from cluster.pods.kubernetes import check_handoff, check_loaded, eventually, get, prefill
+from cluster.pods.kubernetes import check_handoff, check_loaded, eventually, prefill
 
 STAGES = ("example/prefill", "example/decode")
 PRODUCERS, DECODE = "kvferry/stage=prefill", "kvferry/stage=decode"
@@ -60,7 +59,7 @@ def test_a_deleted_pod_stays_for_a_long_prefill_and_then_for_its_lease(namespace
     producer, decode = namespace.pod(PRODUCERS), namespace.pod(DECODE)
     with ThreadPoolExecutor() as threads:
         running = threads.submit(prefill, producer.address, "slow", prefill_seconds=10)
-        eventually(lambda: json.loads(get(producer.address, 8000, "/load"))["server_load"], "it")
+        eventually(lambda: producer.status()["ranks"][0]["requests"], "the request")
         namespace.kubectl("delete", "pod", producer.name, "--wait=false")
         prefilled = running.result()
     eventually(lambda: not producer.status()["ready"], "the drain")

@@ -21,7 +21,7 @@ _LOCATION_TYPE_DEVICE = 1
 _NOT_EXPORTABLE = (
     "this memory is from cuMemCreate, and was not made exportable. With torch's expandable "
     "segments, set TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1, or else "
-    'PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False. In vLLM 0.35, put "extensible_cache": true '
+    'PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False. In vLLM 0.36, put "extensible_cache": true '
     "in kv_connector_extra_config; in earlier versions, remove --enable-cumem-allocator and "
     "--enable-sleep-mode on this GPU. In an allocator of your own, add "
     "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR to requestedHandleTypes"

@@ -154,9 +154,10 @@ def start(args: argparse.Namespace) -> None:
 def step() -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from kvferry.vllm.epochs import Epochs
-    from kvferry.vllm.identity import Follower
-    from kvferry.vllm.watch import Watch
+    from kvferry.vllm.patches import Watch
+    from kvferry.vllm.scheduler.epochs import Epochs
+    from kvferry.vllm.settings import Settings
+    from kvferry.vllm.worker.identity import Follower
 
     def microseconds(call: Callable[[], object]) -> float:
         return min(timeit.repeat(call, number=100_000, repeat=5)) * 10
@@ -165,7 +166,8 @@ def step() -> None:
     Scheduler.schedule = lambda _: None
     scheduler = SimpleNamespace(kv_cache_manager=object())
     bare = microseconds(lambda: Scheduler.schedule(scheduler))
-    Epochs(SimpleNamespace(lora_config=None), scheduler.kv_cache_manager, Watch(), print)
+    config, settings = SimpleNamespace(lora_config=None), Settings("", None, 0, "kv_both", "fail")
+    Epochs(config, settings, scheduler.kv_cache_manager, Watch(), print)
     wrapped = microseconds(lambda: Scheduler.schedule(scheduler))
     follower = object.__new__(Follower)
     vars(follower).update(_adapters_changed=False, _weights={"target": Weights(Model())})

@@ -1,6 +1,6 @@
 """The wait from prefill's reply to decode's first token on real vLLM, with and without overlap.
 
-    scripts/setup --vllm && .venv-vllm/bin/python benchmarks/vllm_overlap.py
+    scripts/setup --vllm-0.36 && .venv-vllm-0.36/bin/python benchmarks/vllm_overlap.py
 
 Both engines run SmolLM2-135M-Instruct on this machine's CPU, and rounds alternate between
 sequential and concurrent dispatch. This script stands in for the router, to time both replies.

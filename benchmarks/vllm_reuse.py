@@ -1,6 +1,6 @@
 """What reuse saves in a chat on vLLM, and what it costs where it saves nothing.
 
-    scripts/setup --vllm && .venv-vllm/bin/python benchmarks/vllm_reuse.py
+    scripts/setup --vllm-0.36 && .venv-vllm-0.36/bin/python benchmarks/vllm_reuse.py
 
 `chat` sends one chat through prefill and decode, in turn, on SmolLM2-135M-Instruct: with kvferry,
 with kvferry's reuse, and with the stock NixlConnector's bidirectional mode, for which this script
@@ -30,7 +30,7 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/vllm")]
 from rig import engine as rig  # type: ignore[import-not-found]  # noqa: E402
 from rig import fleet, prompts, tiny  # noqa: E402
 
-from harness import Cluster, free_port, wait_for  # type: ignore[import-not-found]  # noqa: E402
+from harness import Cluster, wait_for  # type: ignore[import-not-found]  # noqa: E402
 
 MODES = ("kvferry", "reuse", "bidirectional")
 BLOCK = 32
@@ -52,11 +52,9 @@ class Engines:
     def add(self, model: Path, mode: str, role: str, **flags: object) -> Any:
         env = fleet.NO_WORKER_PROCESS | fleet.UNCOMPILED
         if mode == "bidirectional":
-            config: Json = {"kv_connector": "NixlConnector", "kv_role": role}
-            config["kv_buffer_device"] = "cpu"
+            config, more = rig.stock_config(role)
             config["kv_connector_extra_config"] = {"bidirectional_kv_xfer": True}
-            env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
-            env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
+            env |= more
         else:
             devices = {"UCX_NET_DEVICES": "lo"}
             sidecar = self._cluster.sidecar(env=devices, transport=self._transport)

@@ -14,7 +14,8 @@ from kvferry.ticket import Ticket, new_ticket
 
 REQUEST_ID = "remote_request_id"
 # vllm-router tells prefill the id only as X-Request-Id, which an engine wraps in text of its own.
-_ROUTERS_ID = re.compile(r"___prefill_addr_.{0,1024}___decode_addr_.{0,1024}_[0-9a-f]{32}")
+# Its three parts are looked for in turn, so that no id that a client crafts takes long.
+_PREFILL, _DECODE, _END = "___prefill_addr_", "___decode_addr_", re.compile(r"_[0-9a-f]{32}")
 _MAX_ID_CHARS = 4096
 
 
@@ -39,8 +40,11 @@ def asked_id(params: object) -> str | None:
 
 def routers_id(request_id: str) -> str | None:
     """vllm-router's id, if it is inside an engine's."""
-    found = _ROUTERS_ID.search(request_id[:_MAX_ID_CHARS])
-    return found[0] if found else None
+    text = request_id[:_MAX_ID_CHARS]
+    start = text.find(_PREFILL)
+    middle = text.find(_DECODE, start) if start >= 0 else -1
+    end = _END.search(text, middle + len(_DECODE)) if middle >= 0 else None
+    return text[start : end.end()] if end else None
 
 
 def derived_ticket(params: Mapping[str, Any], num_tokens: int) -> Ticket | None:

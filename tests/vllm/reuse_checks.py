@@ -10,16 +10,18 @@ from rig.engine import TO_PREFILL
 from rig.fleet import LONG_TTL, PATIENT
 from rig.pair import both, new_prompt
 from rig.stepped import BLOCK, answer
+from torch.nn import Module
 from vllm.distributed.kv_events import BlockStored
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
-from vllm.v1.worker.gpu_worker import Worker
 
 import kvferry
 from harness import free_port, wait_for
 from kvferry import tensors
+from kvferry.vllm.patches import Need, Patch
+from kvferry.vllm.worker import loaded
 
 pytest_plugins = ["rig.pair"]
 
@@ -252,37 +254,28 @@ def test_a_reset_unshares_everything_even_on_an_idle_engine(pair, connector):
     assert takes(pair, asker, source.hint, hold(pair, source, new_prompt(BLOCK))) == BLOCK
 
 
-@pytest.mark.parametrize("method", ["sleep", "discard"])
-def test_everything_is_unshared_before_a_worker_loses_its_pages(pair, monkeypatch, method):
-    monkeypatch.setattr(Worker, method, lambda _: seen.append(set(source.shared)))
-    source, asker, seen = reusing(pair), reusing(pair), []
+def test_everything_is_unshared_before_a_worker_loses_its_pages(pair):
+    source, asker = reusing(pair), reusing(pair)
     prompt = hold(pair, source, new_prompt(BLOCK))
-    getattr(Worker, method)(None)
-    assert seen == [set()]
+    source.connector.unregister_kv_caches()
+    assert not source.shared
+    source.connector.restore_kv_caches()
     assert takes(pair, asker, source.hint, prompt) == 0
     assert takes(pair, asker, source.hint, hold(pair, source, new_prompt(BLOCK))) == BLOCK
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
-        "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model",
-        "vllm.v1.core.block_pool:BlockPool.get_new_blocks",
-        "vllm.v1.engine.core:EngineCore.collective_rpc",
-        "vllm.v1.engine.core:EngineCore.preprocess_add_request",
-        "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
-        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model",
-        "vllm.v1.worker.gpu_worker:Worker.discard",
-        "vllm.v1.worker.gpu_worker:Worker.reload_weights",
-        "vllm.v1.worker.gpu_worker:Worker.sleep",
-        "vllm.v1.worker.gpu_worker:Worker.update_weights",
-    ],
-    ids=lambda name: name.partition(":")[2],
-)
+_NEEDS = (Need.ENGINE, Need.WORKER, Need.REUSE)
+# Every class has a constructor.
+_WRAPPED = [one.target for one in Patch if one.need in _NEEDS and one.method != "__init__"]
+_CALLED = [f"vllm.v1.worker.gpu_worker:Worker.{name}_weights" for name in ("reload", "update")]
+
+
+@pytest.mark.parametrize("name", _WRAPPED + _CALLED, ids=lambda name: name.partition(":")[2])
 def test_a_vllm_that_has_renamed_a_wrapped_method_is_refused_at_start(pair, monkeypatch, name):
     owner, _, method = name.rpartition(".")
-    monkeypatch.delattr(pkgutil.resolve_name(owner), method)
+    for kind in pkgutil.resolve_name(owner).__mro__[:-1]:
+        if method in vars(kind):
+            monkeypatch.delattr(kind, method)
     with pytest.raises(kvferry.Error, match=f"needs .*{method}.* lacks"):
         reusing(pair)
 
@@ -304,22 +297,31 @@ def test_an_engine_whose_rank_has_slept_shares_and_fetches_again(pair):
     assert takes(pair, decode, None, hold(pair, prefill, new_prompt(BLOCK))) == BLOCK
 
 
-def test_the_newer_runner_zeroes_no_block_before_it_is_evicted(pair):
+def test_a_gpus_runner_zeroes_no_block_before_it_is_evicted(pair, monkeypatch):
+    from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+    class Runner:
+        """It stops at the first thing that vLLM's code asks of it, other than the hooks."""
+
+        execute_model = GPUModelRunner.execute_model
+        kv_connector = object.__new__(ActiveKVConnector)
+
+        def __getattr__(self, _):
+            raise InterruptedError(engine.shared & set(table))
+
+    runner = Runner()
+    monkeypatch.setattr(loaded, "worker", SimpleNamespace(model_runner=runner, get_model=Module))
     engine = reusing(pair, blocks=4, multi=True)
+    vars(runner.kv_connector).update(kv_connector=engine.worker, _disabled=False)
     hold(pair, engine, new_prompt(3 * BLOCK))
     name = engine.add(new_prompt(3 * BLOCK), sampling={"skip_reading_prefix_cache": True})
     step = engine.scheduler.schedule()
     (table,) = engine.scheduler.kv_cache_manager.get_block_ids(name)
     assert engine.shared & set(table)
 
-    class Runner:
-        def __getattr__(self, _):
-            raise InterruptedError(engine.shared & set(table))
-
     with pytest.raises(InterruptedError, match=r"set\(\)"):
-        GPUModelRunner.execute_model(Runner(), step)
+        runner.execute_model(step)
     engine.run(step)
 
 

@@ -1,13 +1,18 @@
 """Handoffs between vLLM's real schedulers, through real sidecars. test_schedulers.py runs these."""
 
+from types import SimpleNamespace
+
 import pytest
 from rig.pair import both, new_prompt
 from rig.stepped import BLOCK, WINDOW
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from harness import free_port
-from kvferry import dispatch
+from harness import free_port, wait_for
+from kvferry import dispatch, tensors
 
 pytest_plugins = ["rig.pair"]
 
@@ -90,7 +95,7 @@ def test_a_request_sent_to_prefills_former_self_is_prefilled_on_decode(pair, mov
     assert pair.serves(decode, decode.add(prompt, long)) == 1
 
 
-def test_a_request_that_decode_rejects_is_soon_freed_and_one_that_queues_is_not(pair):
+def test_a_request_that_decode_rejects_is_freed_and_one_that_queues_is_not(pair):
     prefill, decode = pair.engine("kv_producer"), pair.engine("kv_consumer")
     identity = pair.identity(prefill)
     prompt, (kept, its_decode), (short, long) = new_prompt(BLOCK), both(identity), both(identity)
@@ -113,3 +118,92 @@ def test_two_caches_that_are_full_of_what_the_other_has_queued_go_on(pair):
     assert [pair.serves(decode, name) for name in names] == [10 * BLOCK, 1]
     # A router that waits for this reply is given no ticket that has already ended.
     assert pair.finish(prefill, replies[1]).kv_transfer_params is None
+
+
+def test_a_request_that_prefill_never_gets_costs_decode_seconds(pair):
+    prefill, decode = pair.engine("kv_producer"), pair.engine("kv_consumer")
+    _, long = both(pair.identity(prefill))
+    # The lease's TTL is longer than this waits.
+    assert pair.serves(decode, decode.add(new_prompt(40), long)) == 40
+
+
+def test_a_request_that_prefills_engine_rejects_is_prefilled_on_decode(pair):
+    prefill, decode = pair.engine("kv_producer"), pair.engine("kv_consumer")
+    prompt, (short, long) = new_prompt(40), both(pair.identity(prefill))
+    name = decode.add(prompt, long)
+    rejected = prefill.add(prompt, short, rejected=True)
+    prefill.scheduler.finish_requests(rejected, RequestStatus.FINISHED_ABORTED)
+    assert pair.serves(decode, name) == 40
+    assert "which will not prefill it" in decode.sidecar.log()
+
+
+@pytest.mark.parametrize("kinds", [("full",), ("full", "ring")], ids=["full", "ring"])
+@pytest.mark.parametrize("state", ["PAUSED_ALL", "PAUSED_NEW"])
+def test_a_paused_prefill_comes_to_rest_and_fails_no_request(pair, state, kinds):
+    prefill, decode = (pair.engine(role, kinds=kinds) for role in ("kv_producer", "kv_consumer"))
+    identity = pair.identity(prefill)
+    requests = [(new_prompt(200), *both(identity)) for _ in range(2)]
+    replies = [prefill.add(prompt, short) for prompt, short, _ in requests]
+    names = [decode.add(prompt, long) for prompt, _, long in requests]
+    for _ in range(3):
+        prefill.step()
+    pair.engines.remove(prefill)
+    pair.until(
+        lambda: (
+            any(one["valid_tokens"] for one in decode.sidecar.status()["loads"]) or "ring" in kinds
+        )
+    )
+    pair.engines.append(prefill)
+    prefill.scheduler.set_pause_state(PauseState[state])
+    pair.until(prefill.idle)
+    running, queued = (pair.serves(decode, name) for name in names)
+    assert queued == 200
+    if state == "PAUSED_NEW":
+        assert running == 1
+    else:
+        assert running == 200 if "ring" in kinds else 1 < running < 200
+    prefill.scheduler.set_pause_state(PauseState.UNPAUSED)
+    for reply in replies:
+        pair.serves(prefill, reply)
+
+
+def test_an_engine_tells_its_sidecar_how_many_requests_it_has(pair):
+    decode = pair.engine("kv_consumer")
+    requests = lambda: decode.sidecar.status()["ranks"][0]["requests"]  # noqa: E731
+    names = [decode.add(new_prompt(8), max_tokens=20) for _ in range(3)]
+    decode.step()
+    wait_for(lambda: requests() == 3)
+    decode.scheduler.finish_requests(names[0], RequestStatus.FINISHED_ABORTED)
+    pair.until(decode.idle)
+    wait_for(lambda: requests() == 0)
+
+
+@pytest.mark.parametrize("role", ["kv_consumer", "kv_both"])
+def test_a_load_waits_for_decodes_step_only_where_vllm_may_still_write(pair, monkeypatch, role):
+    prefill = pair.engine("kv_producer")
+    device = SimpleNamespace(caught_up=False)
+    monkeypatch.setattr(tensors, "fence", lambda _: lambda: device.caught_up)
+    decode, prompt = pair.engine(role), new_prompt(40)
+    monkeypatch.undo()
+    name = decode.add(prompt, pair.ticket(prefill, prompt))
+    decode.step()
+    began = bool(decode.connector._worker.transfers._loads) or "loads/loaded/none" in decode.stats
+    assert began == hasattr(KVConnectorBase_V1, "has_unordered_loads")
+    device.caught_up = True
+    assert pair.serves(decode, name) == 1
+
+
+if hasattr(managers, "DFlashSlidingWindowManager"):
+
+    @pytest.mark.parametrize("chunk", [24, 128])
+    def test_a_drafters_window_is_handed_over_though_only_its_tails_have_blocks(pair, chunk):
+        options = {"kinds": ("full", "drafted"), "chunk": chunk, "blocks": 64}
+        prefill, decode = (pair.engine(role, **options) for role in ("kv_producer", "kv_consumer"))
+        identity = pair.identity(prefill)
+        for length in (2, WINDOW, WINDOW + 1, 4 * BLOCK + 1, 140, 200):
+            prompt = new_prompt(length)
+            assert pair.serves(decode, decode.add(prompt, pair.ticket(prefill, prompt), 3)) == 1
+            # Both engines have the start of this one cached.
+            prompt, (short, long) = prompt + new_prompt(20), both(identity)
+            prefill.add(prompt, short)
+            assert pair.serves(decode, decode.add(prompt, long, 3)) == 1

@@ -12,20 +12,21 @@ from vllm.config import KVTransferConfig
 from vllm.v1.worker import gpu_worker
 
 from harness import Handoff
-from kvferry.vllm import KvFerryConnector, sleep
+from kvferry.vllm import KvFerryConnector
+from kvferry.vllm.patches import Watch
+from kvferry.vllm.worker.sleep import Sleeper
 
 
 @pytest.fixture
 def engine(cluster, monkeypatch):
     producer, consumer = cluster.pair("tcp")
-    connector = object.__new__(KvFerryConnector)
-    connector._worker = SimpleNamespace(rank=producer)
-    connector._settings = SimpleNamespace(attach_timeout=30)
+    connector, watch = object.__new__(KvFerryConnector), Watch()
+    connector._worker = SimpleNamespace(sleeper=Sleeper(producer, 30, MagicMock(), None))
     monkeypatch.setattr(gpu_worker, "has_kv_transfer_group", lambda: True)
     monkeypatch.setattr(gpu_worker, "get_kv_transfer_group", lambda: connector)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda *_: None)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda: (0, 0))
-    sleep.follow(producer, 30)
+    connector._worker.sleeper.follow(watch, pages_go=True)
 
     def is_mapped():
         return bool(producer.sidecar.status()["ranks"])
@@ -34,12 +35,13 @@ def engine(cluster, monkeypatch):
     worker.vllm_config.model_config.enable_nccl_comm_suspend = False
     for name in ("suspend", "discard", "resume"):
         getattr(worker.sleep_mode_backend, name).side_effect = lambda *_: seen.append(is_mapped())
-    return SimpleNamespace(
+    yield SimpleNamespace(
         do=lambda method, *given: getattr(gpu_worker.Worker, method)(worker, *given),
         is_mapped=is_mapped,
         mapped_at_remaps=seen,
         handoff=lambda: Handoff(producer, consumer, 100).offered(),
     )
+    watch.close()
 
 
 @pytest.mark.parametrize(("method", "argument"), [("sleep", 1), ("discard", ("kv_cache",))])

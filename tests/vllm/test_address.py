@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from kvferry.vllm import address
+from kvferry.vllm.scheduler import address
 
 
 @pytest.mark.parametrize(

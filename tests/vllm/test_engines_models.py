@@ -14,10 +14,16 @@ from kvferry import params
 
 CHAT = "/v1/chat/completions"
 BLOCK = 32
+ENVIRONMENT = EXTENDED | NO_WORKER_PROCESS | UNCOMPILED
+SMALL = {"dtype": "float32", "block_size": BLOCK, "max_model_len": 512}
+SMALL["kv_cache_memory_bytes"] = 8 << 20
 
 
 class Models(Fleet):
-    """`uncached` has neither a processor cache nor a prefix cache. `dynamo` has both."""
+    """`uncached` has neither a processor cache nor a prefix cache. `dynamo` has both.
+
+    `blind` has no encoder.
+    """
 
     def __init__(self, stack, folder):
         super().__init__(stack, folder)
@@ -29,18 +35,26 @@ class Models(Fleet):
         multi["kv_connector_extra_config"] = {"connectors": [child]}
 
         def add(name, model, config, **flags):
-            flags |= {"dtype": "float32", "block_size": BLOCK, "max_model_len": 512}
-            flags |= {"kv_transfer_config": config, "kv_cache_memory_bytes": 8 << 20}
-            return self.add(name, model, EXTENDED | NO_WORKER_PROCESS | UNCOMPILED, **flags)
+            return self.add(name, model, ENVIRONMENT, kv_transfer_config=config, **SMALL | flags)
 
         model = llava.save(folder / "llava")
         off = {"mm_processor_cache_gb": 0, "no_enable_prefix_caching": True}
         self.uncached = add("uncached", model, config, skip_mm_profiling=True, **off)
         self.dynamo = add("dynamo", model, multi, skip_mm_profiling=True)
-        self.mtp = add(
+        self.blind = add("blind", model, config, language_model_only=True)
+        self.wait_ready()
+
+
+class Drafting(Fleet):
+    def __init__(self, stack, folder):
+        super().__init__(stack, folder)
+        config = kvferry_config("kv_both", self.cluster.sidecar(lease_ttl=LONG_TTL).socket)
+        self.mtp = self.add(
             "mtp",
             tiny.save_mtp(folder / "mtp"),
-            config,
+            ENVIRONMENT,
+            kv_transfer_config=config,
+            **SMALL,
             speculative_config={"method": "mtp", "num_speculative_tokens": 1},
             no_enable_prefix_caching=True,
             skip_tokenizer_init=True,
@@ -95,7 +109,21 @@ def test_under_dynamos_name_decode_may_have_a_placeholder_for_the_image(fleet):
     wait_for(lambda: fleet.dynamo.metric("kvferry_loads_total", '"loaded"'), "the statistics")
 
 
-def test_an_mtp_drafters_pages_move_with_the_models(fleet, tmp_path):
+def test_a_decode_with_no_encoder_is_given_only_tokens_and_keeps_images_apart(fleet):
+    answers = []
+    for seed in (7, 8):
+        body = chat(seed) | {"return_token_ids": True}
+        reply = ask(fleet.uncached, params.for_prefill(body)).raise_for_status().json()
+        # The two prompts have the same tokens, which fill several blocks of decode's cache.
+        with fleet.transferring(fleet.blind, len(tokens := reply["prompt_token_ids"])):
+            answer = fleet.blind.complete(tokens, reply["kv_transfer_params"])
+        answers.append(answer["choices"][0]["logprobs"]["token_logprobs"])
+        assert answers[-1] == likelihoods(ask(fleet.uncached, body))
+    assert answers[0] != pytest.approx(answers[1], abs=1e-3)
+
+
+def test_an_mtp_drafters_pages_move_with_the_models(stage, tmp_path):
+    fleet = stage(Drafting)
     engine = fleet.mtp
     prompt = random.Random(0).choices(range(3, tiny.VOCABULARY), k=4 * BLOCK + 1)
     with fleet.transferring(engine, len(prompt)):
@@ -105,3 +133,4 @@ def test_an_mtp_drafters_pages_move_with_the_models(fleet, tmp_path):
     assert list(Counter(pages).values()).count(2) >= 4
     expected = logprobs(engine.complete(prompt))
     assert logprobs(answer) == [pytest.approx(step, abs=1e-3) for step in expected]
+    fleet.wait_idle()

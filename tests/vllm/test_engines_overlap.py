@@ -94,7 +94,7 @@ def test_a_request_id_loads_nothing_without_its_prompt(fleet, both, send):
 
 
 @policies
-def test_an_aborted_prefill_leaves_its_load_an_intact_prefix(fleet, both, send, policy):
+def test_an_aborted_prefill_leaves_decode_the_rest_under_either_policy(fleet, both, send, policy):
     decode, prompt = fleet.decode[policy], new_prompt(LONG)
     short, long = both(prompt)
     with decode.logging("lease_gone") as lines:
@@ -104,7 +104,7 @@ def test_an_aborted_prefill_leaves_its_load_an_intact_prefix(fleet, both, send, 
         response = response.result()
     intact = int(re.search(r"with (\d+) valid tokens", lines())[1])
     assert BLOCK <= intact < LONG - 1
-    check_broken(fleet, decode, policy, prompt, response, lines, intact)
+    check_broken(fleet, decode, "recompute", prompt, response, lines, intact)
 
 
 @policies
@@ -122,7 +122,7 @@ def test_a_sidecar_killed_during_prefill_leaves_an_intact_prefix(fleet, both, se
 
 
 def test_a_preempted_prefill_ends_its_load_and_still_answers(fleet, both, send):
-    decode, prompt = fleet.decode["recompute"], new_prompt(LONG)
+    decode, prompt = fleet.decode["fail"], new_prompt(LONG)
     short, long = both(prompt)
     before = fleet.chunked.metric("num_preemptions_total")
     # It takes at least three of prefill's seven blocks, and the long prompt needs six.

@@ -10,9 +10,11 @@ from vllm.v1.request import Request
 import kvferry
 from kvferry import params
 from kvferry.vllm.commands import Bypass
-from kvferry.vllm.consumer import Consumer
-from kvferry.vllm.events import Tap, logger, read_events
 from kvferry.vllm.groups import CacheGroup, Caches
+from kvferry.vllm.patches import Watch
+from kvferry.vllm.scheduler.consumer import Consumer
+from kvferry.vllm.scheduler.events import Tap
+from kvferry.vllm.settings import logger, read_events
 from vllm import SamplingParams
 
 PUBLISH = "tcp://127.0.0.1:5557"
@@ -67,7 +69,7 @@ def test_a_setting_that_cannot_work_is_named(changes, named):
 def test_a_missing_internal_is_named():
     manager = SimpleNamespace(take_events=list, enable_kv_cache_events=False)
     with pytest.raises(kvferry.Error, match=r"needs BlockPool\.enable_kv_cache_events"):
-        Tap(manager, read(), 0)
+        Tap(manager, read(), 0, Watch())
 
 
 def test_the_helpers_take_vllms_sampling_parameters_and_a_bypass_loads_nothing():

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("version", "folder"), [("0.32", None), ("0.35", "newest")])
+@pytest.mark.parametrize(("version", "folder"), [("0.32", None), ("0.36", "newest")])
 def test_each_family_is_described_as_its_ranks_hold_it(tmp_path, version, folder):
     paths = [Path(sys.prefix) / folder] if folder else []
     paths += [HERE, HERE.parents[1] / "python"]

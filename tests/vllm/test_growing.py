@@ -8,10 +8,12 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
 from kvferry import dispatch
-from kvferry.vllm.commands import Extend, Offer, Release
-from kvferry.vllm.consumer import Consumer
+from kvferry.vllm.commands import Extend, Load, Offer, Release
+from kvferry.vllm.front_end import ROUTERS_ID as PASSED_ON
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.producer import Producer
+from kvferry.vllm.scheduler.consumer import Consumer
+from kvferry.vllm.scheduler.producer import Producer
+from kvferry.vllm.scheduler.writes import Writes
 from vllm import SamplingParams
 
 FULL = Caches([CacheGroup(0, "full", 16, 1, {})], 1)
@@ -28,10 +30,10 @@ def request(params, name=f"cmpl-{ROUTERS_ID}-0-0123abcd", length=60, **sampling)
 class Prefill:
     """Schedules one request as vLLM would, on an engine with two workers."""
 
-    def __init__(self, caches=FULL, overlap=True, one=None):
+    def __init__(self, caches=FULL, overlap=True, one=None, invites=True):
         self.block_pool = BlockPool(9, enable_caching=False, hash_block_size=16)
         self.table, self.request = [], one or request(TO_PREFILL)
-        self.producer = Producer(caches, "prefill", ADDRESSES, self, overlap)
+        self.producer = Producer(caches, "prefill", ADDRESSES, self, overlap, lambda _: invites)
         self.producer.arrive(self.request)
         self.first = self.producer.take_commands()
 
@@ -144,3 +146,50 @@ def test_decode_derives_the_ticket_that_prefill_offers_or_knows_that_there_is_no
     assert len(offers) == len(holds) == (1 if tokens else 0)
     for offer, hold in zip(offers, holds, strict=True):
         assert (offer.ticket["kvferry"], offer.prompt) == (hold.ticket["kvferry"], hold.prompt)
+
+
+@pytest.mark.parametrize(("passed_on", "tokens"), [({}, 0), ({PASSED_ON: ROUTERS_ID}, 60)])
+def test_on_a_route_with_ids_of_its_own_both_derive_the_ticket_or_neither(passed_on, tokens):
+    offers = Prefill(one=request(TO_PREFILL | passed_on, "resp_1")).first
+    to_decode = {"do_remote_prefill": True, "remote_request_id": ROUTERS_ID} | passed_on
+    one = request(to_decode | dispatch.identity("prefill", ADDRESSES), "resp_2")
+    consumer = Consumer(FULL)
+    consumer.arrive(one)
+    assert (consumer.tokens_to_load(one, 0), len(offers)) == (tokens, bool(tokens))
+
+
+def test_a_router_that_was_not_invited_gets_an_ordinary_ticket_for_a_revoked_lease():
+    prefill = Prefill(invites=False)
+    prefill.producer.revoke(prefill.request)
+    prefill.step(60)
+    assert "derived" not in prefill.finish()["kvferry"]
+
+
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        (f"cmpl-{ROUTERS_ID}-0-0123abcd", ROUTERS_ID),
+        (f"3_chatcmpl-{ROUTERS_ID}", ROUTERS_ID),
+        (ROUTERS_ID[:-1], None),
+        (ROUTERS_ID.replace("prefill", "decode"), None),
+        ("___prefill_addr____decode_addr_" * 1000, None),
+    ],
+    ids=range(5),
+)
+def test_the_routers_id_is_found_inside_an_engines(name, found):
+    assert dispatch.routers_id(name) == found
+
+
+def test_a_load_waits_only_for_steps_that_zero_or_copy_into_its_blocks():
+    writes = Writes(steps_in_flight=2)
+
+    def waits(block, tokens=1, zeroed=None, copied=None):
+        output = SimpleNamespace(
+            new_block_ids_to_zero=zeroed,
+            kv_cache_block_copies=copied and [SimpleNamespace(dst_block_id=copied)],
+            total_num_scheduled_tokens=tokens,
+        )
+        return writes.hasten(output, [Load("r", None, None, [[block]], 0)])[0].waits
+
+    assert waits(1, zeroed=[1]) and waits(2, copied=2) and not waits(3, tokens=0)
+    assert [waits(1, tokens) for tokens in (0, 0, 1, 1)] == [True, True, True, False]

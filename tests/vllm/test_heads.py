@@ -13,8 +13,8 @@ from vllm.model_executor.models.llama_eagle import EagleLlamaForCausalLM
 
 import kvferry
 from kvferry.tensors import share
-from kvferry.vllm.heads import read_share
-from kvferry.vllm.layout import Share, describe
+from kvferry.vllm.worker.heads import read_share
+from kvferry.vllm.worker.layout import Share, describe
 
 TOKENS = 32
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import kvferry
-from kvferry.vllm import loaded
-from kvferry.vllm.identity import Follower
 from kvferry.vllm.settings import Settings
+from kvferry.vllm.worker import loaded
+from kvferry.vllm.worker.identity import Follower
 from kvferry.weights import Weights
 
 USUAL = {

@@ -27,8 +27,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 import kvferry
 from kvferry.tensors import Placement, share
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.layout import WHOLE, Built, Shard, Share, describe
-from kvferry.vllm.state import Projection
+from kvferry.vllm.worker.layout import WHOLE, Built, Shard, Share, describe
+from kvferry.vllm.worker.state import Projection
 
 LAYERS, BLOCKS, TOKENS, HEAD_SIZE = 2, 24, 150, 8
 _engines = itertools.count()

@@ -4,7 +4,7 @@ import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvferry.vllm.prompts import digest_of, name_of
+from kvferry.vllm.scheduler.prompts import digest_of, name_of
 from vllm import SamplingParams
 
 LENGTH = 40

@@ -9,12 +9,12 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 
 import kvferry
-from kvferry.vllm.consumer import Consumer
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.producer import Producer
-from kvferry.vllm.prompts import name_of, read_on_arrival
-from kvferry.vllm.requests import stop_after
-from kvferry.vllm.watch import Watch
+from kvferry.vllm.patches import Watch
+from kvferry.vllm.scheduler.consumer import Consumer
+from kvferry.vllm.scheduler.producer import Producer
+from kvferry.vllm.scheduler.prompts import name_of, read_on_arrival
+from kvferry.vllm.scheduler.requests import stop_after
 from vllm import SamplingParams
 
 CACHES = Caches([CacheGroup(0, "full", 16, 1, {})], 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("version", "folder"), [("0.32.0", None), ("0.35.0", "newest")])
+@pytest.mark.parametrize(("version", "folder"), [("0.32.0", None), ("0.36.0", "newest")])
 def test_the_connector_runs_under_the_real_scheduler(version, folder):
     env = os.environ | {"TEST_VLLM_VERSION": version, "VLLM_TARGET_DEVICE": "cpu"}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}

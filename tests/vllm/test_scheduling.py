@@ -10,12 +10,12 @@ from vllm.v1.request import Request
 
 import kvferry
 from kvferry.ticket import ticket_id, ticket_tokens
-from kvferry.vllm.commands import Cancel, Hold, Load, Offer, Release
-from kvferry.vllm.consumer import Consumer
+from kvferry.vllm.commands import Cancel, Hold, Load, Offer, Reject, Release
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.producer import Producer
-from kvferry.vllm.prompts import digest_of
-from kvferry.vllm.requests import Kin
+from kvferry.vllm.scheduler.consumer import Consumer
+from kvferry.vllm.scheduler.producer import Producer
+from kvferry.vllm.scheduler.prompts import digest_of
+from kvferry.vllm.scheduler.requests import Kin
 from vllm import SamplingParams
 
 FULL = Caches([CacheGroup(0, "full", 16, 1, {})], 1)
@@ -191,13 +191,12 @@ def test_a_queuing_request_is_held_once_and_an_abort_ends_the_hold():
 
 
 @pytest.mark.parametrize("rejected", [False, True])
-def test_a_release_carries_the_prompt_unless_vllm_has_dropped_it(rejected):
+def test_a_ticket_is_released_with_its_prompt_or_rejected_without(rejected):
     one = request(ticket(), abort_immediately=rejected)
     consumer = arrived(FULL, one)
     consumer.give_up(one)
     (release,) = consumer.take_commands()
-    assert isinstance(release, Release)
-    assert (release.prompt is None) == rejected
+    assert isinstance(release, Reject if rejected else Release)
 
 
 def test_vllms_stand_in_for_a_failed_request_leaves_the_ticket_to_its_owner():
@@ -210,7 +209,7 @@ def test_vllms_stand_in_for_a_failed_request_leaves_the_ticket_to_its_owner():
     assert kinds(consumer) == [Load]
     # The owner comes, and is rejected.
     consumer.arrive(stand_in)
-    assert kinds(consumer) == [Release]
+    assert kinds(consumer) == [Reject]
 
 
 def test_later_samples_wait_for_the_first_and_later_prompts_do_not():

@@ -8,7 +8,7 @@ from vllm.v1 import kv_cache_interface as vllm
 
 import kvferry
 from kvferry.vllm.groups import read_caches
-from kvferry.vllm.reuse import refuse_unsupported
+from kvferry.vllm.scheduler.reuse import refuse_unsupported
 from kvferry.vllm.settings import read_settings
 
 ATTENTION = {"block_size": 16, "num_kv_heads": 1, "head_size": 8, "dtype": torch.bfloat16}

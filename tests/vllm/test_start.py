@@ -10,14 +10,14 @@ import kvferry
 import kvferry.vllm
 import vllm
 from kvferry.vllm import versions
-from kvferry.vllm.origin import made_with
 from kvferry.vllm.settings import Settings
 from kvferry.vllm.siblings import refuse_rivals, uses_kvferry
+from kvferry.vllm.worker.origin import made_with
 
 
 @pytest.mark.parametrize(
     ("version", "warns"),
-    [("0.31.0", 0), ("0.35.2+cu130", 0), ("0.30.9", 1), ("0.36.0rc1", 1), ("0.4.0", 1), ("dev", 1)],
+    [("0.31.0", 0), ("0.36.2+cu130", 0), ("0.30.9", 1), ("0.37.0rc1", 1), ("0.4.0", 1), ("dev", 1)],
 )
 def test_a_version_outside_the_tested_range_gets_one_warning(version, warns, caplog, monkeypatch):
     logger = logging.getLogger("vllm.kvferry")
@@ -25,12 +25,12 @@ def test_a_version_outside_the_tested_range_gets_one_warning(version, warns, cap
     monkeypatch.setattr(logger, "propagate", False)
     monkeypatch.setattr(vllm, "__version__", version)
     versions.warn_if_untested()
-    assert ["0.31 to 0.35" in line for line in caplog.messages] == [True] * warns
+    assert ["0.31 to 0.36" in line for line in caplog.messages] == [True] * warns
 
 
 def test_a_missing_hook_is_refused_with_the_versions_that_work(monkeypatch):
     monkeypatch.delattr(KVConnectorBase_V1, "on_new_request")
-    with pytest.raises(kvferry.Error, match=r"on_new_request.*from 0\.31 to 0\.35"):
+    with pytest.raises(kvferry.Error, match=r"on_new_request.*from 0\.31 to 0\.36"):
         kvferry.vllm.KvFerryConnector  # noqa: B018
 
 
@@ -55,5 +55,5 @@ def test_the_packing_code_is_named():
         return made_with(Settings("s", "m", 1, "kv_both", "fail", **settings), packings)
 
     assert found() == {}
-    assert found(["CPU_ATTN"]) == {"pages packed by": "vLLM 0.32.0"}
+    assert found(["CPU_ATTN"]) == {"pages packed by": f"vLLM {versions.installed()}"}
     assert found(["CPU_ATTN"], page_format="mine") == {"pages packed by": "mine"}

@@ -4,6 +4,7 @@ import pickle
 
 import msgspec
 import prometheus_client
+from rig.transfers import transfers
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorLogging,
@@ -13,16 +14,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 import kvferry
 from harness import wait_for
 from kvferry.vllm.commands import Load, Offer, Prompt
-from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.worker import Worker
 
 
 def test_outcomes_pass_through_vllms_own_reporters(cluster):
-    group, prompt, blocks = CacheGroup(0, "full", 16, 1, {}), Prompt(range(64), b""), [[4, 5, 6, 7]]
+    prompt, blocks = Prompt(range(64), b""), [[4, 5, 6, 7]]
     ranks = cluster.pair("local")
-    producer, consumer = (
-        Worker(r, Caches([group], 1), [group], lambda: lambda: True) for r in ranks
-    )
+    producer, consumer = map(transfers, ranks)
     ticket = kvferry.new_ticket(ranks[0].engine_id, [ranks[0].address], 64)
     producer.submit([Offer("r", ticket, prompt, blocks)])
     for _ in range(2):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import kvferry
 from kvferry import adapters, checkpoint, lora
 from kvferry.identity import TARGET, Naming, Part, code_fields, fields_of, rotary_fields
-from kvferry.vllm.identity import scale_fields
+from kvferry.vllm.worker.identity import scale_fields
 from kvferry.weights import Weights
 
 # The first is sampled, and the others are read whole.

@@ -3,15 +3,13 @@
 import threading
 
 import pytest
+from rig.transfers import transfers
 
 import kvferry
 from harness import wait_for
 from kvferry.vllm.commands import Cancel, Load, Offer, Prompt, Release
-from kvferry.vllm.fences import Fences
-from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.worker import Worker
+from kvferry.vllm.worker.fences import Fences
 
-GROUP = CacheGroup(0, "full", 16, 1, {})
 PROMPT = Prompt(range(64), b"")
 BLOCKS = [[4, 5, 6, 7]]
 
@@ -28,7 +26,7 @@ def new_worker(sidecar):
         finished = threading.Event()
         if not busy:
             finished.set()
-        workers.append(Worker(rank, Caches([GROUP], groups), [GROUP], lambda: finished.is_set))
+        workers.append(transfers(rank, finished.is_set, groups))
         return workers[-1], finished
 
     yield make
@@ -72,6 +70,25 @@ def test_a_cancel_follows_the_load_that_waits_for_the_device(new_worker, ticket)
     consumer.submit([Cancel("r")])
     finished.set()
     assert wait_for(lambda: consumer.poll().received, timeout=10) == {"r"}
+
+
+def test_a_load_into_blocks_that_no_step_writes_waits_for_none(new_worker, ticket):
+    (producer, _), (consumer, _) = new_worker("kv_producer"), new_worker("kv_consumer", busy=True)
+    producer.submit([Offer("r", ticket, PROMPT, BLOCKS)])
+    consumer.submit([Load("r", ticket, PROMPT, BLOCKS, 0, waits=False)])
+    assert next_ends(consumer).received == {"r"}
+
+
+def test_a_request_counts_for_a_drain_until_the_device_lets_it_be_offered(
+    sidecar, new_worker, ticket
+):
+    producer, finished = new_worker("kv_producer", busy=True)
+    producer.submit([Offer("r", ticket, PROMPT, BLOCKS)], requests=0)
+    wait_for(lambda: sidecar.status()["ranks"][0]["requests"] == 1)
+    finished.set()
+    producer.poll()
+    wait_for(lambda: sidecar.status()["ranks"][0]["requests"] == 0)
+    assert sidecar.status()["leases"]
 
 
 def test_a_release_needs_no_further_step(new_worker, ticket):

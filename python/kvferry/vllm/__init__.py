@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from kvferry.vllm import patches
 from kvferry.vllm.plugin import register, register_in_workers
 from kvferry.vllm.versions import require_hooks
 
@@ -18,6 +19,7 @@ def __getattr__(name: str) -> Any:
     if name != "KvFerryConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_hooks()
+    patches.require(patches.Need.ENGINE)
     # VLLM_PLUGINS may have left the plugin out, with the connector named by its module instead.
     register()
     register_in_workers()

@@ -74,8 +74,10 @@ class Load:
     cached_tokens: int
     #: The ticket is decode's own guess, made while prefill had not answered.
     guessed: bool = False
-    #: What to fetch from the ticket's engine if the lease is gone, where that is not ``prompt``.
+    #: What to fetch from the ticket's engine if the lease is gone.
     retry: FullPrompt | None = None
+    #: Whether the device may still be writing to the blocks.
+    waits: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Fetch:
     prompt: FullPrompt
     blocks: Blocks
     cached_tokens: int
+    waits: bool = True
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,17 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Release:
-    """Releases a ticket; given a prompt, only one that was made for it."""
+    """Releases a ticket, if it was made for this prompt."""
 
     ticket: object
-    prompt: Prompt | None
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Reject:
+    """The engine has turned a ticket's request away, and may not have its prompt."""
+
+    ticket: object
 
 
 @dataclass(frozen=True)
@@ -120,7 +130,7 @@ class Unused:
     tokens: int
 
 
-Command = Offer | Extend | Hold | Load | Fetch | Cancel | Release | Bypass | Unused
+Command = Offer | Extend | Hold | Load | Fetch | Cancel | Release | Reject | Bypass | Unused
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from kvferry.errors import Error
 
-# vLLM 0.32 names a group's behaviour by its spec, and 0.35 by its manager.
+# vLLM 0.32 names a group's behaviour by its spec, and later versions by its manager.
 _KINDS = {
     "FullAttentionSpec": "full",
     "MLAAttentionSpec": "full",
@@ -27,6 +27,8 @@ _KINDS = {
     "RSWAManager": "full",
     "SinkFullAttentionManager": "full",
     "SlidingWindowManager": "window",
+    # It backs only a tail of each chunk, but the tails always cover the window.
+    "DFlashSlidingWindowManager": "window",
     "MambaManager": "state",
     "CircularBufferManager": "ring",
 }

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 
-from kvferry.vllm.loaded import follow_worker
-from kvferry.vllm.media import keep_media_hashes
+from kvferry.errors import Error
+from kvferry.vllm import front_end
 from kvferry.vllm.siblings import NAME
+from kvferry.vllm.worker.loaded import follow_worker
 
 
+@functools.cache
 def register() -> None:
     """Safe to call again. It changes nothing for an engine that does not use the connector."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -17,8 +20,10 @@ def register() -> None:
     # MultiConnector finds the class behind a child's statistics by name alone.
     with contextlib.suppress(ValueError):
         KVConnectorFactory.register_connector(NAME, "kvferry.vllm", NAME)
-    keep_media_hashes()
-    follow_worker()
+    for patch in (follow_worker, front_end.name_media_by_content, front_end.pass_on_routers_ids):
+        # It is not yet known whether this engine has the connector, which checks the same patches.
+        with contextlib.suppress(Error):
+            patch()
 
 
 def register_in_workers() -> None:

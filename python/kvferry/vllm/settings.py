@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from kvferry.adapters import relayed_events
 from kvferry.errors import Error
 from kvferry.events import Events
-from kvferry.vllm.events import read_events
+from kvferry.vllm.siblings import refuse_rivals
+
+logger = logging.getLogger("vllm.kvferry")
 
 _KEYS = (
     "socket",
@@ -23,6 +27,7 @@ _KEYS = (
 )
 # The last is for Dynamo, which reads there where its hints should point.
 _REUSE_KEYS = ("reuse", "reuse_min_tokens", "secondary_tiers")
+_EVENTS_KEYS = {"publish", "replay", "topic"}
 _DYNAMO = "kvferry.vllm.dynamo"
 # The only sign of data parallelism that vLLM leaves in the settings of a dense model's engine.
 _DP_RANK = re.compile(r"_dp[0-9]+$")
@@ -93,12 +98,67 @@ def read_settings(vllm_config: Any) -> Settings:
         events,
         overlap,
         trusts_address=extra.get("overlap") is True,
-        # Dynamo's decode worker puts a placeholder for an image, or only its tokens.
-        media_from_ticket=getattr(transfer, "kv_connector_module_path", "") == _DYNAMO,
+        media_from_ticket=_gets_no_media(vllm_config),
         page_format=page_format,
         reuse=reuse,
         reuse_min_tokens=min_tokens,
     )
+
+
+def obey_whole(settings: Settings, whole: Any) -> Settings:
+    """``whole`` is the engine's own transfer configuration, which may be a MultiConnector's."""
+    refuse_rivals(whole)
+    policy = whole.kv_load_failure_policy
+    if (settings.on_load_failure, policy) == ("recompute", "fail"):
+        logger.warning(
+            "kvferry: vLLM ignores a child's kv_load_failure_policy, so failed loads will fail "
+            "their requests; set it beside MultiConnector instead"
+        )
+    return replace(settings, on_load_failure=policy)
+
+
+def read_events(vllm_config: Any, setting: object, socket: str) -> Events | None:
+    """What the first worker attaches with. None if events were not asked for, or cannot flow."""
+    if setting is None:
+        return None
+    chosen = {"publish": setting} if isinstance(setting, str) else setting
+    if (
+        not isinstance(chosen, dict)
+        or not {"publish"} <= set(chosen) <= _EVENTS_KEYS
+        or not all(isinstance(value, str) for value in chosen.values())
+    ):
+        raise Error(
+            f'"events" in kv_connector_extra_config is {setting!r}; it must be a ZMQ endpoint, or '
+            '{"publish": ENDPOINT} with an optional "replay" and "topic"'
+        )
+    own = vllm_config.kv_events_config
+    if not vllm_config.cache_config.enable_prefix_caching:
+        logger.warning(
+            "kvferry: no KV events will flow, because prefix caching is off; routers will take "
+            'this engine to have nothing cached. Pass --enable-prefix-caching, or drop "events"'
+        )
+        return None
+    if own is not None and not own.enable_kv_cache_events:
+        logger.warning(
+            "kvferry: no KV events will flow, because --kv-events-config has "
+            'enable_kv_cache_events off. Turn it on, remove that option, or drop "events"'
+        )
+        return None
+    taken = (own.endpoint, own.replay_endpoint) if own and own.publisher != "null" else ()
+    for endpoint in (chosen["publish"], chosen.get("replay")):
+        if endpoint and endpoint in taken:
+            raise Error(f'"events" and --kv-events-config both name {endpoint}; change one of them')
+
+    dp_rank = vllm_config.parallel_config.data_parallel_index
+    topic = chosen.get("topic", own.topic if own else "")
+    return relayed_events(socket, chosen["publish"], chosen.get("replay"), topic, dp_rank)
+
+
+def _gets_no_media(vllm_config: Any) -> bool:
+    """Dynamo's decode is given a placeholder for an image, and one with no encoder only tokens."""
+    path = getattr(vllm_config.kv_transfer_config, "kv_connector_module_path", "")
+    media = getattr(vllm_config.model_config, "multimodal_config", None)
+    return path == _DYNAMO or bool(media and media.language_model_only)
 
 
 def _refuse_unsupported(vllm_config: Any) -> None:

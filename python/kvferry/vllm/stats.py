@@ -6,8 +6,6 @@ include what a lost sidecar cost.
 
 from __future__ import annotations
 
-import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,20 +65,15 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
 class Recorder:
     def __init__(self) -> None:
         self._stats = Stats()
-        self._times: dict[str, list[float]] = {}
-
-    def load_began(self, load: Load, future: Future[Outcome]) -> None:
-        # The engine may poll a whole step after the end.
-        times = self._times[load.request_id] = [time.monotonic()]
-        future.add_done_callback(lambda _: times.append(time.monotonic()))
 
     def load_ended(self, load: Load, outcome: Outcome) -> None:
-        start, end, *_ = *self._times.pop(load.request_id), time.monotonic()
         add, valid = self._stats.add, max(outcome.valid_tokens, load.cached_tokens)
         add(f"loads/{outcome.status}/{outcome.reason or 'none'}", 1)
         add("tokens/loaded", valid - load.cached_tokens)
         if outcome.status == "loaded":
-            add("seconds", [end - start])
+            # A guess is loaded while prefill is at work, which is not the transfer's time.
+            prefill = outcome.seconds["wait_for_offer"] if load.guessed else 0
+            add("seconds", [sum(outcome.seconds.values()) - prefill])
         else:
             tokens = ticket_tokens(load.ticket) or len(load.prompt.token_ids)
             add(f"tokens/{outcome.status}", tokens - valid)

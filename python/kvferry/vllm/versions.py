@@ -1,4 +1,7 @@
-"""The versions of vLLM that the connector is tested with, and the hooks that it needs of any."""
+"""The versions of vLLM that the connector is tested with, and what it calls in any of them.
+
+What it wraps is in `patches`.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,10 @@ import logging
 
 from kvferry.adapters import Versions
 
-VERSIONS = Versions("vLLM", oldest="0.31", newest="0.35")
+VERSIONS = Versions("vLLM", oldest="0.31", newest="0.36")
 
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 _CORE = "vllm.v1.engine.core:EngineCore"
-_LOADERS = "vllm.model_executor.model_loader"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _HOOKS = (
     f"{_BASE}:KVConnectorTransferResults",
@@ -21,6 +23,7 @@ _HOOKS = (
     f"{_BASE}:KVConnectorBase_V1.get_block_ids_with_load_errors",
     f"{_BASE}:KVConnectorBase_V1.get_handshake_metadata",
     f"{_BASE}:KVConnectorBase_V1.get_transfer_results",
+    f"{_BASE}:KVConnectorBase_V1.handle_preemptions",
     f"{_BASE}:KVConnectorBase_V1.has_pending_block_frees",
     f"{_BASE}:KVConnectorBase_V1.has_pending_push_work",
     f"{_BASE}:KVConnectorBase_V1.on_new_request",
@@ -35,33 +38,20 @@ _HOOKS = (
     "vllm.v1.core.kv_cache_manager:KVCacheManager.get_blocks",
     "vllm.v1.request:Request.update_block_hashes",
     "vllm.v1.kv_cache_interface:KVCacheConfig.prefix_cacheable_group_ids",
-    # These tell when the weights or an adapter may have changed.
-    f"{_CORE}.add_lora",
-    f"{_CORE}.add_request",
-    f"{_CORE}.collective_rpc",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager.record_blocks_for_zeroing",
+    "vllm.v1.core.sched.scheduler:Scheduler.pause_state",
     f"{_CORE}.get_weight_version",
     f"{_CORE}.is_scheduler_paused",
-    f"{_CORE}.preprocess_add_request",
-    f"{_CORE}.set_weight_version",
-    f"{_CORE}.wake_up",
-    "vllm.v1.core.sched.scheduler:Scheduler.schedule",
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
 )
 #: Other processes have no use for the model code that these import.
 _WORKER_HOOKS = (
-    f"{_LOADERS}.base_loader:BaseModelLoader.create_model",
-    f"{_LOADERS}.default_loader:DefaultModelLoader._get_weights_iterator",
-    f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights",
-    "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
-    f"{_WORKER}.discard",
-    f"{_WORKER}.finish_weight_update",
     f"{_WORKER}.get_draft_model",
+    # Calls to the workers are told apart by these names.
+    f"{_WORKER}.finish_weight_update",
     f"{_WORKER}.reload_weights",
-    f"{_WORKER}.sleep",
     f"{_WORKER}.start_draft_weight_update",
     f"{_WORKER}.start_weight_update",
     f"{_WORKER}.update_weights",
-    f"{_WORKER}.wake_up",
 )
 
 

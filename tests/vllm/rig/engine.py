@@ -49,6 +49,13 @@ _DEFAULTS = {
 _START_SECONDS = 600
 
 
+def stock_config(role: str) -> tuple[Json, dict[str, str]]:
+    """The settings and the environment of vLLM's own NixlConnector."""
+    env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
+    env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
+    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}, env
+
+
 def kvferry_config(role: str, sidecar: object, policy: str | None = None, **extra: object) -> Json:
     config: Json = {
         "kv_connector": "KvFerryConnector",
@@ -63,8 +70,14 @@ class Engine:
     """Starts at once, so that several can start side by side. `wait_ready` before use."""
 
     def __init__(
-        self, model: Path, log: Path, env: Mapping[str, str] | None = None, **flags: object
+        self,
+        model: Path,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        under: Sequence[str] = (),
+        **flags: object,
     ) -> None:
+        """``under`` goes before the command, as `kvferry run` does."""
         self.port = free_port()
         command = [str(Path(sys.prefix) / "bin/vllm"), "serve", str(model), f"--port={self.port}"]
         chosen = _DEFAULTS | {name.replace("_", "-"): value for name, value in flags.items()}
@@ -72,7 +85,7 @@ class Engine:
             text = json.dumps(value) if isinstance(value, dict) else str(value)
             if value is not None:
                 command += [f"--{name}"] if value is True else [f"--{name}", text]
-        self._start(command, log, env)
+        self._start([*under, *command], log, env)
 
     def _start(self, command: list[str], log: Path, env: Mapping[str, str] | None) -> None:
         self.url = f"http://127.0.0.1:{self.port}"

@@ -30,6 +30,12 @@ class Extension:
 
         self.model_runner.model.register_forward_pre_hook(wait, with_kwargs=True)
 
+    def dawdle(self, seconds: str) -> None:
+        """From now on, each forward pass takes this much longer."""
+        if not hasattr(self, "delay"):
+            self.model_runner.model.register_forward_pre_hook(lambda *_: time.sleep(self.delay))
+        self.delay = float(seconds)
+
     def scheduling(self) -> list[object]:
         scheduler = self.vllm_config.scheduler_config.get_scheduler_cls().__name__
         in_flight = self.vllm_config.max_concurrent_batches

@@ -18,7 +18,7 @@ PATIENT = {"lookup_timeout": "1400ms"}
 # Runs a one-rank engine's worker inside its core process, which starts sooner.
 NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # vLLM otherwise compiles a helper for logprobs during the first request.
-UNCOMPILED = {"TORCH_COMPILE_DISABLE": "1"}
+UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
 EXTENDED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": f"{ROOT}/python:{ROOT}/tests/vllm"}
 
 

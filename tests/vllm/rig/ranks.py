@@ -28,9 +28,9 @@ from vllm.v1.worker import workspace
 from vllm.v1.worker.gpu import attn_utils
 
 from kvferry.tensors import Placement
-from kvferry.vllm import shard as shards
 from kvferry.vllm.groups import Caches, read_caches
-from kvferry.vllm.layout import Shard, describe
+from kvferry.vllm.worker import shard as shards
+from kvferry.vllm.worker.layout import Shard, describe
 
 BLOCKS = 24
 _GEMM = "vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar"

@@ -23,7 +23,6 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvferry.vllm.watch import Watch
 from vllm import SamplingParams
 
 BLOCK, RING, WINDOW = 16, 8, 32
@@ -31,6 +30,8 @@ _NEWEST = hasattr(interface, "KVCacheGroup")
 _LAYERS = {"full": "model.layers.0.self_attn.attn", "ring": "model.layers.1.indexer.ring"}
 # A window that the prefix cache does not keep, as DeepSeek V4.1 has.
 _LAYERS["replayed"] = "model.layers.1.self_attn.attn"
+# A DFlash drafter's window, of which only the tail of each chunk has blocks.
+_LAYERS["drafted"] = "model.layers.1.draft.attn"
 _names = itertools.count()
 
 
@@ -44,6 +45,11 @@ def _group(kind):
     shape = {"block_size": size, "num_kv_heads": 1, "head_size": BLOCK // size}
     shape["dtype"] = torch.float32
     window = {"sliding_window": WINDOW, "bounded_replay": True}
+    if kind == "drafted":
+        layer = managers.DFlashSlidingWindowManager.layer_config(
+            interface.AttentionSpec(**shape), sliding_window=WINDOW, num_speculative_tokens=2
+        )
+        return interface.KVCacheGroup.from_layers({_LAYERS[kind]: layer})
     if kind == "replayed" and _NEWEST:
         layer = managers.SlidingWindowManager.layer_config(
             interface.AttentionSpec(**shape), **window
@@ -69,7 +75,7 @@ def _join_a_world_of_one(store):
 
 
 class Stepped:
-    def __init__(self, model, transfer, blocks=32, kinds=("full",), lookahead=0, **flags):
+    def __init__(self, model, transfer, blocks=32, kinds=("full",), lookahead=0, chunk=48, **flags):
         """``lookahead`` is what vLLM reckons for an MTP drafter with that many modules."""
         config = EngineArgs(
             str(model),
@@ -77,7 +83,7 @@ class Stepped:
             enforce_eager=True,
             block_size=BLOCK,
             max_model_len=256,
-            max_num_batched_tokens=48,
+            max_num_batched_tokens=chunk,
             max_num_seqs=8,
             async_scheduling=True,
             kv_transfer_config=KVTransferConfig(**transfer),
@@ -117,12 +123,20 @@ class Stepped:
         self.shared = set()
         (self.connector,) = getattr(self.worker, "sub_connectors", [self.worker])
         self.rank = self.connector._worker.rank
-        watch = Watch()
-        watch.before(self.rank, "share", lambda blocks, *_, **__: self.shared.update(*blocks))
-        watch.before(self.rank, "evict", self.shared.difference_update)
-        watch.before(self.rank, "evict_all", self.shared.clear)
-        watch.before(self.rank, "load", self._check_lent)
-        watch.before(self.rank, "fetch", self._check_lent)
+        self._before("share", lambda blocks, *_, **__: self.shared.update(*blocks))
+        self._before("evict", self.shared.difference_update)
+        self._before("evict_all", self.shared.clear)
+        self._before("load", self._check_lent)
+        self._before("fetch", self._check_lent)
+
+    def _before(self, name, listener):
+        method = getattr(self.rank, name)
+
+        def watched(*arguments, **keywords):
+            listener(*arguments, **keywords)
+            return method(*arguments, **keywords)
+
+        setattr(self.rank, name, watched)
 
     def _check_lent(self, name, *_, **__):
         table = self.scheduler.kv_cache_manager.get_blocks(name).blocks[0]
@@ -209,6 +223,10 @@ class Stepped:
                 first = (new.stop - 1) // RING * RING if ring else 0
                 if kind == "replayed":
                     first = max(request.replay_start, new.start + 1 - WINDOW)
+                if kind == "drafted":
+                    # The drafter reads once the prompt has ended, for the position after it.
+                    first = max(0, new.stop + 1 - WINDOW) if end >= len(prompt) else new.stop
+                    assert all(table[at // BLOCK] for at in range(first, new.stop))
                 kept = range(first, new.stop)
                 assert [int(slot(at)[0]) for at in kept] == [tokens[at] for at in kept], kind
         return [] if request.is_prefill_chunk else [tokens[end]]

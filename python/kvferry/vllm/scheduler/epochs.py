@@ -14,13 +14,13 @@ from typing import Any
 from vllm.v1.request import Request, RequestStatus
 
 from kvferry import lora
-from kvferry.vllm import identity
 from kvferry.vllm.commands import Epoch
-from kvferry.vllm.stamps import Stamp, describe_adapter, put_stamp, stamp_of
-from kvferry.vllm.watch import Watch, definers
+from kvferry.vllm.patches import Patch, Watch
+from kvferry.vllm.scheduler import media
+from kvferry.vllm.scheduler.stamps import Stamp, describe_adapter, put_stamp, stamp_of
+from kvferry.vllm.settings import Settings
+from kvferry.vllm.worker import identity
 
-_CORE = ("vllm.v1.engine.core", "EngineCore")
-_SCHEDULER = ("vllm.v1.core.sched.scheduler", "Scheduler")
 # From one of the first to one of the second, the weights are not fit to be read.
 _BEGINS = ("start_weight_update", "start_draft_weight_update", "checkpoint_prepare")
 _ENDS = ("finish_weight_update", "checkpoint_restore", "reload_weights")
@@ -32,11 +32,17 @@ _MAX_ADAPTERS = 1 << 16
 
 class Epochs:
     def __init__(
-        self, vllm_config: Any, manager: Any, watch: Watch, left: Callable[[Request], None]
+        self,
+        vllm_config: Any,
+        settings: Settings,
+        manager: Any,
+        watch: Watch,
+        left: Callable[[Request], None],
     ) -> None:
         """``manager`` is vLLM's KVCacheManager. ``left`` hears of a request whose epoch is over."""
         self._manager = manager
         self._left = left
+        self._media_from_ticket = settings.media_from_ticket
         self._adapter_flags = _adapter_flags(vllm_config)
         self._core: Any = None
         #: Whether the workers must be asked, and whether the requests must be gone through.
@@ -55,17 +61,12 @@ class Epochs:
         self._contents: dict[tuple[str, str], tuple[str, int]] = {}
         self._least_changes = 0
 
-        def on_core(add: Callable[..., None], name: str, listener: Callable[..., Any]) -> None:
-            for core in definers(*_CORE, name):
-                add(core, name, listener)
-
-        on_core(watch.before, "add_request", self._meets)
-        on_core(watch.around, "collective_rpc", self._calls_workers)
-        on_core(watch.around, "set_weight_version", self._sets_version)
-        on_core(watch.before, "add_lora", self._doubts)
-        on_core(watch.before, "wake_up", self._doubts)
-        for scheduler in definers(*_SCHEDULER, "schedule"):
-            watch.before(scheduler, "schedule", self._schedules)
+        watch.before(Patch.ADD_REQUEST, self._meets)
+        watch.around(Patch.CALL_WORKERS, self._calls_workers)
+        watch.around(Patch.SET_VERSION, self._sets_version)
+        watch.before(Patch.ADD_LORA, self._doubts)
+        watch.before(Patch.WAKE_ENGINE, self._doubts)
+        watch.before(Patch.SCHEDULE, self._schedules)
 
     def arrive(self, request: Request) -> None:
         if self._in_doubt and self._core is not None and not self._core.is_scheduler_paused():
@@ -165,19 +166,22 @@ class Epochs:
                 put_stamp(request, new)
 
     def _stamp(self, request: Request, on_disk: str | None) -> Stamp:
-        adapter = request.lora_request
+        adapter, tag = request.lora_request, self._weights_tag
+        if self._media_from_ticket and not request.mm_features and (told := media.told(request)):
+            # vLLM's cache would take two prompts that differ only in their images for the same.
+            tag += f" {told}"
         if adapter is None:
-            return Stamp(Epoch(self._number), self._weights_tag)
+            return Stamp(Epoch(self._number), tag)
         loaded = self._loaded.get(adapter.lora_int_id)
         # vLLM reads the files unless it has the adapter already, and may drop that at any time.
         is_read = on_disk and (loaded is None or adapter.load_inplace)
         name = on_disk if is_read else loaded
         is_sure = bool(name) and on_disk in (None, name)
         content = str(name) if is_sure else f"{name} or {on_disk}"
-        tag = self._adapter_tag((adapter.lora_name, adapter.lora_path), content)
+        tag += self._adapter_tag((adapter.lora_name, adapter.lora_path), content)
         return Stamp(
             Epoch(self._number, adapter.lora_int_id, name or ""),
-            self._weights_tag + tag,
+            tag,
             on_disk,
             adapter=describe_adapter(adapter, on_disk or name) + self._adapter_flags,
             is_sure=is_sure,

@@ -6,31 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry.errors import Error
 from kvferry.finder import Finder
-from kvferry.vllm import media
+from kvferry.vllm import patches
 from kvferry.vllm.commands import FullPrompt
-from kvferry.vllm.fetching import Fetching
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.prompts import name_of
-from kvferry.vllm.requests import asks_for
+from kvferry.vllm.patches import Patch, Watch
+from kvferry.vllm.scheduler import media
+from kvferry.vllm.scheduler.fetching import Fetching
+from kvferry.vllm.scheduler.prompts import name_of
+from kvferry.vllm.scheduler.requests import asks_for
+from kvferry.vllm.scheduler.sharing import Sharing
+from kvferry.vllm.scheduler.stamps import travels
 from kvferry.vllm.settings import Settings
-from kvferry.vllm.shares import unshare_all
-from kvferry.vllm.sharing import Sharing
-from kvferry.vllm.stamps import travels
-from kvferry.vllm.versions import VERSIONS, installed
-from kvferry.vllm.watch import Watch, definers
+from kvferry.vllm.worker.shares import unshare_all
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 # Other kinds drop or rewrite blocks while a request runs.
 _KINDS = ("FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager")
-_HOOKS = (
-    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1.handle_preemptions",
-    "vllm.v1.core.block_pool:BlockPool.get_new_blocks",
-    "vllm.v1.core.block_pool:BlockPool.reset_prefix_cache",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager.record_blocks_for_zeroing",
-    "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
-)
 
 
 def refuse_unsupported(vllm_config: Any, caches: Caches) -> None:
@@ -47,25 +40,24 @@ def refuse_unsupported(vllm_config: Any, caches: Caches) -> None:
         raise Error(f"a diffusion model rewrites the pages of tokens that it has made; {remedy}")
     if not vllm_config.cache_config.enable_prefix_caching:
         raise Error(f"reuse shares the prefix cache; pass --enable-prefix-caching, or {remedy}")
-    VERSIONS.require(installed(), _HOOKS)
+    patches.require(patches.Need.REUSE)
 
 
 class Reuse:
-    def __init__(self, settings: Settings, engine_id: str, caches: Caches, manager: Any) -> None:
+    def __init__(
+        self, settings: Settings, engine_id: str, caches: Caches, manager: Any, watch: Watch
+    ) -> None:
         """``manager`` is vLLM's KVCacheManager."""
         self._lookahead = caches.lookahead_tokens
         self._media_from_ticket = settings.media_from_ticket
         self._manager = manager
-        self._watch = Watch()
         self._finder = Finder(settings.socket, engine_id)
-        self.sharing = Sharing(caches, manager, self._watch)
+        self.sharing = Sharing(caches, manager, watch)
         self.fetching = Fetching(caches, manager, self._finder, settings.reuse_min_tokens)
         # A request is made on another thread, during the step before its first. A lookup that
         # starts there has its answer in time, where a later one would cost the request a step.
-        for core in definers("vllm.v1.engine.core", "EngineCore", "preprocess_add_request"):
-            self._watch.after(core, "preprocess_add_request", self._made)
-        for core in definers("vllm.v1.engine.core", "EngineCore", "reset_prefix_cache"):
-            self._watch.after(core, "reset_prefix_cache", self._was_reset)
+        watch.after(Patch.MAKE_REQUEST, self._made)
+        watch.after(Patch.RESET_ENGINE, self._was_reset)
 
     def covers(self, request: Request) -> bool:
         # A streaming session drops tokens that it has made. Dynamo's decode has no real media.
@@ -73,14 +65,13 @@ class Reuse:
         return travels(request) and not (request.resumable or unnamed)
 
     def prefix_for_retry(self, request: Request, tokens: int) -> FullPrompt | None:
-        """What to fetch if a ticket is spent, unless the sidecar can tell from the load itself."""
-        if not self._lookahead or not self.covers(request):
+        """What to fetch if a ticket of so many tokens is spent."""
+        if not self.covers(request):
             return None
         known = max(0, request.num_tokens - self._lookahead)
         return name_of(request, 0, min(tokens, known), self._lookahead)
 
     def close(self) -> None:
-        self._watch.close()
         self._finder.close()
 
     def _made(self, made: tuple[Request, int], core: Any, *_: object) -> None:

@@ -79,6 +79,10 @@ class Growing:
         )
         return bool(self._revoked) or any(preempted)
 
+    def requests(self) -> list[Request]:
+        """Those whose leases are still to grow."""
+        return [lease.request for lease in self._open.values()]
+
     def begin(self, request: Request, ticket: Ticket, prompt: Prompt, concurrent: bool) -> None:
         """Offers at once, with nothing ready, so that decode waits as long as prefill queues."""
         name = f"{request.request_id}+{next(self._numbers)}"

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry import dispatch
 from kvferry.ticket import Ticket, new_ticket
-from kvferry.vllm import media
-from kvferry.vllm.commands import Blocks, Command, Offer
+from kvferry.vllm.commands import Blocks, Command, Offer, Reject
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.growing import Growing
-from kvferry.vllm.prompts import digest_of
-from kvferry.vllm.requests import Kin, asks_for, handoff_tokens, stop_after
-from kvferry.vllm.stamps import travels
+from kvferry.vllm.scheduler import media
+from kvferry.vllm.scheduler.growing import Growing
+from kvferry.vllm.scheduler.prompts import digest_of
+from kvferry.vllm.scheduler.requests import Kin, asks_for, handoff_tokens, routers_id, stop_after
+from kvferry.vllm.scheduler.stamps import travels
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -66,15 +66,18 @@ class Producer:
         kin = Kin.of(request.request_id)
         if not asks_for(request, "do_remote_decode") or kin.prompt_index:
             return
+        asked = dispatch.asked_id(request.kv_transfer_params)
+        # The ticket is derived even with no invitation, since the router may have an earlier one.
+        shared = asked or (routers_id(request) if self._overlap else None)
         tokens = handoff_tokens(request, self._caches)
-        if not tokens:
+        if request.abort_immediately and shared:
+            ticket = new_ticket(self._engine_id, self._addresses, 1, derive_from=shared)
+            self._commands.append(Reject(ticket))
+        if not tokens or request.abort_immediately:
             return
         if not self._caches.keeps_every_token:
             stop_after(request, tokens)
         handoff = self._handoffs[request.request_id] = _Handoff(tokens)
-        asked = dispatch.asked_id(request.kv_transfer_params)
-        # The ticket is derived even with no invitation, since the router may have an earlier one.
-        shared = asked or (dispatch.routers_id(request.request_id) if self._overlap else None)
         if shared is None:
             return
         handoff.invites = bool(asked) or self._leads_only_here(shared)
@@ -109,7 +112,8 @@ class Producer:
         beyond = request.num_computed_tokens - tokens
         usable = completed and (beyond == 0 or (beyond > 0 and self._caches.keeps_every_token))
         usable &= travels(request)
-        if handoff.derived is not None:
+        # A router that was not invited waits for this reply, and can still use an ordinary ticket.
+        if handoff.derived is not None and (handoff.invites or not handoff.revoked):
             if not usable or handoff.revoked:
                 self.growing.revoke(request.request_id)
                 return False, None

@@ -13,21 +13,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
 
 from kvferry.errors import Error
 from kvferry.rank import Rank
-from kvferry.vllm import loaded
 from kvferry.vllm.commands import Changes, Epoch, Share
-from kvferry.vllm.fences import Fence
 from kvferry.vllm.groups import CacheGroup
-from kvferry.vllm.watch import Watch, definers
+from kvferry.vllm.worker.fences import Fence
 
 logger = logging.getLogger("vllm.kvferry")
 
-_RUNNERS = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner")
-_WORKERS = ("vllm.v1.worker.worker_base", "WorkerBase")
-_LOSE_PAGES = ("sleep", "discard")
 _in_process: weakref.WeakSet[Shares] = weakref.WeakSet()
 
 
@@ -63,35 +57,12 @@ class Shares:
         self._fence = fence
         self._waiting: deque[_Waiting] = deque()
         self._last: Changes | None = None
-        self._watch = Watch()
         _in_process.add(self)
 
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping, for shares that wait for the device."""
         return bool(self._waiting)
-
-    def follow_vllm(self, begin_step: Callable[[object], None]) -> None:
-        """``begin_step`` gets each step's connector metadata as the model runner starts on it.
-
-        That is sooner than any hook of a connector's: the newer runner first zeroes and copies into
-        new blocks, and under MultiConnector another child may come first.
-        """
-
-        def executing(_runner: object, scheduler_output: Any, *_: object, **__: object) -> None:
-            begin_step(getattr(scheduler_output, "kv_connector_metadata", None))
-
-        runners = [(module, "GPUModelRunner") for module in _RUNNERS]
-        if loaded.worker is not None:
-            # This one may inherit from neither.
-            kinds = type(loaded.worker.model_runner).__mro__
-            own = next((kind for kind in kinds if "execute_model" in vars(kind)), kinds[0])
-            runners.append((own.__module__, own.__name__))
-        for runner in {kind for place in runners for kind in definers(*place, "execute_model")}:
-            self._watch.before(runner, "execute_model", executing)
-        for name in _LOSE_PAGES:
-            for worker in definers(*_WORKERS, name):
-                self._watch.before(worker, name, lambda *_, **__: self.evict_all())
 
     def apply(self, changes: Changes | None) -> None:
         """Call before a step writes anything. A second call for the same step does nothing."""
@@ -128,9 +99,6 @@ class Shares:
     def evict_all(self) -> None:
         self._waiting.clear()
         self._rank.evict_all()
-
-    def close(self) -> None:
-        self._watch.close()
 
     def _cut(self, waiting: _Waiting, evicted: Set[int]) -> None:
         for source in self._sources:

@@ -6,16 +6,16 @@ request is asked about again after a failed load or a preemption, and is then pr
 
 from __future__ import annotations
 
+import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvferry import dispatch
 from kvferry.params import is_bypassed
 from kvferry.ticket import Ticket, ticket_id, ticket_tokens
-from kvferry.vllm import media, rejections
 from kvferry.vllm.commands import (
     Blocks,
     Bypass,
@@ -24,18 +24,22 @@ from kvferry.vllm.commands import (
     Hold,
     Load,
     Prompt,
+    Reject,
     Release,
     Unused,
 )
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.prompts import digest_of, prompt_of, read_prompt
-from kvferry.vllm.requests import Kin, asks_for, handoff_tokens
-from kvferry.vllm.stamps import travels
+from kvferry.vllm.scheduler import media
+from kvferry.vllm.scheduler.prompts import digest_of, read_prompt
+from kvferry.vllm.scheduler.requests import Kin, asks_for, handoff_tokens, routers_id, wind_back
+from kvferry.vllm.scheduler.stamps import travels
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
-    from kvferry.vllm.reuse import Reuse
+    from kvferry.vllm.scheduler.reuse import Reuse
+
+logger = logging.getLogger("vllm.kvferry")
 
 _MAX_SEEN = 16384
 
@@ -56,26 +60,27 @@ class _Handoff:
     usable: int
     stage: _Stage = _Stage.ARRIVED
     cached_tokens: int = 0
-    #: The least that any worker still got of a spent ticket's tokens.
-    recovered: int | None = None
+    #: The least that any worker has, of a load that ended short and is not to fail its request.
+    kept: int | None = None
 
 
 class Consumer:
     def __init__(
         self,
         caches: Caches,
-        free: Callable[[Request], None] | None = None,
+        manager: Any = None,
         media_from_ticket: bool = False,
+        reuse: Reuse | None = None,
     ) -> None:
-        """``free`` returns a request's blocks to vLLM."""
+        """``manager`` is vLLM's KVCacheManager."""
         self._caches = caches
-        self._free = free
+        self._manager = manager
         self._media_from_ticket = media_from_ticket
         self._handoffs: dict[str, _Handoff] = {}
         self._arrived: list[str] = []
         self._seen: OrderedDict[int, None] = OrderedDict()
         self._commands: list[Command] = []
-        self.reuse: Reuse | None = None
+        self._reuse = reuse
 
     def has_ticket(self, request: Request) -> bool:
         """Whether the request's ticket is yet to be used."""
@@ -116,7 +121,9 @@ class Consumer:
             tokens = 1 if request.abort_immediately else handoff_tokens(request, self._caches)
             if not tokens:
                 return None
-            if dispatch.asked_id(params):
+            if asked := dispatch.asked_id(params):
+                if not (request.abort_immediately or _prefill_knows(asked, request)):
+                    return None
                 params = dispatch.derived_ticket(params, tokens) or params
         # Routers put other things beside the ticket, even the whole prompt.
         return {"kvferry": params.get("kvferry")}
@@ -130,7 +137,7 @@ class Consumer:
         if key in self._seen:
             del self._seen[key]
         elif ticket is not None:
-            self._commands.append(rejections.notice(ticket) or Release(ticket, None))
+            self._commands.append(Reject(ticket))
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """None means to ask again later."""
@@ -164,38 +171,29 @@ class Consumer:
         self._count_unused(handoff)
         ticket, cached = handoff.ticket, handoff.cached_tokens
         tokens = len(handoff.prompt.token_ids)
-        retry = self.reuse.prefix_for_retry(request, tokens) if self.reuse else None
-        # The sidecar fetches in place of a spent ticket only if it has the tokens.
-        needs_tokens = self.reuse is not None and retry is None
-        prompt = prompt_of(request, tokens) if needs_tokens else digest_of(request, tokens)
+        retry = self._reuse.prefix_for_retry(request, tokens) if self._reuse else None
+        prompt = digest_of(request, tokens)
         self._commands.append(
             Load(request.request_id, ticket, prompt, blocks, cached, handoff.guessed, retry)
         )
 
-    def missed(self, request_ids: Iterable[str]) -> None:
-        """A worker found nothing behind these guessed tickets, and has told vLLM of no failure."""
-        for request_id in request_ids:
-            if handoff := self._handoffs.get(request_id):
-                handoff.usable = 0
-
     def reported(self, valid_tokens: Iterable[tuple[str, int]]) -> None:
-        """A worker has fetched so much in place of a load, and has told vLLM of no failure."""
+        """A worker has only so much of each of these loads, and has told vLLM of no failure."""
         for request_id, tokens in valid_tokens:
             if handoff := self._handoffs.get(request_id):
-                known = handoff.recovered
-                handoff.recovered = tokens if known is None else min(known, tokens)
+                handoff.kept = tokens if handoff.kept is None else min(handoff.kept, tokens)
 
     def load_ended(self, request_id: str) -> None:
         """Call once every worker has reported, before vLLM caches what it takes to be loaded."""
         handoff = self._handoffs.pop(request_id, None)
-        if handoff is not None and handoff.recovered is not None and self.reuse is not None:
-            self.reuse.fetching.wind_back(handoff.request, handoff.recovered)
-        if handoff is None or handoff.request.num_computed_tokens <= handoff.usable:
+        if handoff is None:
             return
-        # This is how vLLM itself starts a request again under the policy `recompute`.
-        handoff.request.num_computed_tokens = handoff.usable
-        if not handoff.usable and self._free is not None:
-            self._free(handoff.request)
+        if handoff.kept is not None:
+            wind_back(handoff.request, handoff.kept, self._caches, self._manager)
+        if handoff.request.num_computed_tokens > handoff.usable:
+            handoff.request.num_computed_tokens = handoff.usable
+            if not handoff.usable:
+                self._manager.free(handoff.request)
 
     def _count_unused(self, handoff: _Handoff) -> None:
         tokens = ticket_tokens(handoff.ticket) or 0
@@ -226,6 +224,18 @@ class Consumer:
         self._arrived.clear()
         commands, self._commands = self._commands, []
         return commands
+
+
+def _prefill_knows(asked: str, request: Request) -> bool:
+    """Prefill has vllm-router's id only as decode's own route has it, from a header."""
+    if dispatch.routers_id(asked) is None or routers_id(request) == dispatch.routers_id(asked):
+        return True
+    logger.warning(
+        "kvferry: %r is prefilled here, since its route does not pass the router's id on to "
+        'prefill; to hand such requests off, set "overlap": false there, and restart the router',
+        request.request_id,
+    )
+    return False
 
 
 def _mark_local(request: Request) -> None:

@@ -1,6 +1,6 @@
 """A worker's half of the engine's identity: what it has loaded, and how it computes.
 
-The scheduler's half, in `epochs`, calls the functions at the end in each worker's process.
+The scheduler's `epochs` calls the functions at the end in each worker's process.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ from kvferry.identity import (
     rotary_fields,
 )
 from kvferry.rank import Rank
-from kvferry.vllm import loaded
 from kvferry.vllm.commands import Epoch
-from kvferry.vllm.origin import drafter_of
+from kvferry.vllm.patches import Patch, Watch
 from kvferry.vllm.settings import Settings
-from kvferry.vllm.watch import Watch, definers
+from kvferry.vllm.worker import loaded
+from kvferry.vllm.worker.origin import drafter_of
 from kvferry.weights import Reading, Weights
 
 logger = logging.getLogger("vllm.kvferry")
@@ -45,8 +45,6 @@ _MEDIA_FLAGS = (
     "video_pruning_method",
     "video_pruning_rate",
 )
-_WORKERS = ("vllm.v1.worker.worker_base", "WorkerBase")
-_ADAPTER_LOADERS = ("vllm.lora.worker_manager", "WorkerLoRAManager")
 _NO_WEIGHTS = Reading(checkpoint.name_of({}), True, False, False, 0)
 # Adapters that are remembered. vLLM keeps far fewer loaded.
 _MAX_ADAPTERS = 1 << 16
@@ -63,7 +61,6 @@ class Follower:
         self._timeout = settings.attach_timeout
         self._naming = Naming(settings.model, _name_dummy_weights(vllm_config))
         self._weights = _weights_by_role(vllm_config)
-        self._watch = Watch()
         self._asleep = False
         self._rank: Rank
         self.identity: Identity
@@ -85,19 +82,11 @@ class Follower:
         self._warn_if_alone("this engine's loader did not show its tensors", 'set "model"')
         return self.identity
 
-    def follow(self, rank: Rank) -> None:
+    def follow(self, rank: Rank, watch: Watch) -> None:
         self._rank, Follower.current = rank, self
-        if not self._weights:
-            return
-        for worker in definers(*_WORKERS, "sleep"):
-            self._watch.before(worker, "sleep", self._going_to_sleep)
-        for worker in definers(*_WORKERS, "wake_up"):
-            self._watch.around(worker, "wake_up", self._wake_up)
-        for manager in definers(*_ADAPTER_LOADERS, "_load_adapter"):
-            self._watch.around(manager, "_load_adapter", self._load_adapter)
+        watch.around(Patch.LOAD_ADAPTER, self._load_adapter)
 
     def close(self) -> None:
-        self._watch.close()
         if Follower.current is self:
             Follower.current = None
             loaded.forget()
@@ -120,6 +109,14 @@ class Follower:
             self._part = None
             for weights in self._weights.values():
                 weights.expect_change()
+
+    def lose_weights(self) -> None:
+        """A deep sleep discards them, and whatever comes back must be compared."""
+        self.expect_change()
+        self._asleep = True
+
+    def regain_weights(self) -> None:
+        self._asleep = False
 
     def read(self) -> tuple[Part, dict[int, str]] | None:
         if self._asleep:
@@ -170,15 +167,6 @@ class Follower:
             root = weights.model
             built = [*code_fields(root), *rotary_fields(root), *scale_fields(config, root)]
             yield from ((prefix + name, value) for name, value in built)
-
-    def _going_to_sleep(self, *_: object, **__: object) -> None:
-        """A deep sleep discards the weights, and whatever comes back must be compared."""
-        self.expect_change()
-        self._asleep = True
-
-    def _wake_up(self, wake_up: Any, worker: object, tags: Sequence[str] | None = None) -> None:
-        wake_up(worker, tags)
-        self._asleep &= tags is not None and "weights" not in tags
 
     def _load_adapter(self, load: Any, manager: object, request: Any) -> Any:
         """vLLM reads an adapter again after evicting it, and with `load_inplace` in every step."""

@@ -26,7 +26,7 @@ _stamps: WeakKeyDictionary[Request, Stamp] = WeakKeyDictionary()
 @dataclass
 class Stamp:
     epoch: Epoch
-    #: Empty until the weights, or the content of its adapter, have changed.
+    #: Empty until the weights or its adapter have changed, unless only a ticket names its media.
     tag: str = ""
     #: The name of what its adapter's files held when it came.
     on_disk: str | None = None

@@ -9,10 +9,10 @@ import torch
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from kvferry.vllm.heads import read_projections, read_share
-from kvferry.vllm.layout import Built, Shard
-from kvferry.vllm.loaded import models
-from kvferry.vllm.origin import drafter_of
+from kvferry.vllm.worker.heads import read_projections, read_share
+from kvferry.vllm.worker.layout import Built, Shard
+from kvferry.vllm.worker.loaded import models
+from kvferry.vllm.worker.origin import drafter_of
 
 
 def read_shard(vllm_config: Any, num_blocks: int, device: torch.device, names: list[str]) -> Shard:

@@ -1,4 +1,4 @@
-"""A worker's half of the connector: runs the scheduler's commands, and collects their ends.
+"""Runs the scheduler's commands on a worker's rank, and collects their ends.
 
 Each offer, load and fetch is reported exactly once, whatever goes wrong, and nothing here blocks.
 """
@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from kvferry.errors import Error
 from kvferry.events import BYPASS_REMOTE_PREFILL
@@ -22,20 +23,17 @@ from kvferry.vllm.commands import (
     Epoch,
     Extend,
     Fetch,
-    FullPrompt,
     Hold,
     Load,
     Offer,
+    Reject,
     Release,
     Unused,
 )
-from kvferry.vllm.fences import Fence, Fenced, Fences
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.identity import Follower
-from kvferry.vllm.rejections import Rejections
-from kvferry.vllm.shares import Shares
 from kvferry.vllm.stats import Recorder
-from kvferry.vllm.strays import Strays
+from kvferry.vllm.worker.fences import Fence, Fenced, Fences
+from kvferry.vllm.worker.strays import Strays
 
 # Below vLLM's own logger, so that it follows vLLM's format and level.
 logger = logging.getLogger("vllm.kvferry")
@@ -56,60 +54,48 @@ class Ends:
     received: set[str] = field(default_factory=set)
     #: Loads of which nothing can be used.
     failed: set[str] = field(default_factory=set)
-    #: Loads that the failure policy is not for: a guess that found nothing, or of older weights.
-    missed: set[str] = field(default_factory=set)
     invalid_blocks: set[int] = field(default_factory=set)
-    #: The valid tokens of fetches, those that stand in for a load included. None of them fails.
-    fetched: dict[str, int] = field(default_factory=dict)
+    #: The valid tokens of fetches, and of loads that ended short with no failure for vLLM to see.
+    kept: dict[str, int] = field(default_factory=dict)
 
 
-class Worker:
+class Weights(Protocol):
+    """Tells whether a worker has what the scheduler takes it to have."""
+
+    def has_weights_of(self, epoch: Epoch) -> bool: ...
+    def computed(self, epoch: Epoch) -> bool: ...
+
+
+class Transfers:
     def __init__(
         self,
         rank: Rank,
         caches: Caches,
         sources: Sequence[CacheGroup],
         fence: Callable[[], Fence],
-        first: bool = True,
-        follower: Follower | None = None,
+        weights: Weights,
+        is_first: bool = True,
     ) -> None:
-        """``sources`` has the vLLM group behind each group of the rank's layout.
-
-        One worker of each engine is its ``first``.
-        """
+        """``sources`` and ``is_first`` are as in `Attachment`."""
         self.rank = rank
-        self.follower = follower
         self.stats = Recorder()
+        self._weights = weights
         self._caches = caches
         self._sources = sources
-        self._span = caches.common_span
-        self._first = first
+        self._is_first = is_first
         self._fences = Fences(fence)
-        self._rejections = Rejections(rank, len(sources))
         self._strays = Strays()
         self._loads: dict[str, tuple[Load, Future[Outcome]]] = {}
         self._fetches: dict[str, tuple[Fetch, Future[Outcome]]] = {}
-        #: The outcomes of loads whose lease was gone, and for which a fetch is running.
-        self._spent: dict[str, Outcome] = {}
         self._refused: set[str] = set()
         self._growing: dict[str, Offer] = {}
         self._routes: set[tuple[str | None, str | None]] = set()
-        self._fence = fence
-        self.shares: Shares | None = None
+        self._requests = 0
+        rank.report_progress(0, offers_on_arrival=True)
 
-    def start_sharing(self) -> Shares:
-        """Call if the rank was attached with reuse."""
-        self.shares = Shares(self.rank, self._sources, self._fence, self._computed)
-        return self.shares
-
-    def close(self) -> None:
-        if self.shares is not None:
-            self.shares.close()
-        if self.follower is not None:
-            self.follower.close()
-        self.rank.close()
-
-    def submit(self, commands: Sequence[Command], step: int | None = None) -> None:
+    def submit(
+        self, commands: Sequence[Command], step: int | None = None, requests: int = 0
+    ) -> None:
         """Call before a step's forward pass is queued, so that nothing waits for that pass.
 
         The device may still be writing blocks to be offered, or zeroing ones to be loaded.
@@ -122,6 +108,8 @@ class Worker:
                 self.rank.hold(command.request_id, command.ticket, prompt.token_ids, prompt.context)
             elif isinstance(command, Release):
                 self._release(command)
+            elif isinstance(command, Reject):
+                self.rank.reject(command.ticket)
             elif isinstance(command, Bypass):
                 self._bypass(command)
             elif isinstance(command, Unused):
@@ -132,12 +120,18 @@ class Worker:
                 ordered.append(command)
         self._fences.add(ordered, step)
         self._run_ready()
+        # A request whose offer still waits for the device must keep a drain waiting too.
+        self._requests = requests
+        self.rank.report_progress(requests + len(self._fences), offers_on_arrival=True)
 
     def poll(self) -> Ends:
-        self._run_ready()
+        if self._fences:
+            self._run_ready()
+            if not (self._requests or self._fences):
+                self.rank.report_progress(0, offers_on_arrival=True)
         ends = Ends(released=self._refused)
         self._refused = set()
-        for lease in self._rejections.poll(self.rank.poll_released()):
+        for lease in self.rank.poll_released():
             ends.released.add(lease.request_id)
             self.stats.lease_ended(lease.cause)
             if lease.cause not in ("loaded", "released"):
@@ -148,12 +142,12 @@ class Worker:
             del self._growing[name]
         for request_id in [name for name, (_, future) in self._loads.items() if future.done()]:
             load, future = self._loads.pop(request_id)
-            self._load_ended(load, future.result(), ends)
+            self._report(load, future.result(), ends)
         for request_id in [name for name, (_, future) in self._fetches.items() if future.done()]:
             fetch, future = self._fetches.pop(request_id)
             self.stats.fetch_ended(fetch, future.result())
             ends.received.add(request_id)
-            ends.fetched[request_id] = future.result().valid_tokens
+            ends.kept[request_id] = future.result().valid_tokens
         return ends
 
     def _run_ready(self) -> None:
@@ -165,28 +159,19 @@ class Worker:
             elif isinstance(command, Load):
                 self._load(command)
             elif isinstance(command, Fetch):
-                future = self._fetch(command, command.source, command.prompt, command.cached_tokens)
-                self._fetches[command.request_id] = (command, future)
+                self._fetches[command.request_id] = (command, self._fetch(command))
             else:
                 self.rank.cancel(command.request_id)
-        if self.shares is not None:
-            self.shares.run_ready()
-
-    def _computed(self, epoch: Epoch) -> bool:
-        return self.follower is None or self.follower.computed(epoch)
-
-    def _has_weights_of(self, epoch: Epoch) -> bool:
-        return self.follower is None or self.follower.has_weights_of(epoch)
 
     def _lists(self, blocks: Blocks) -> Blocks:
         return [source.live_blocks(blocks[source.index]) for source in self._sources]
 
     def _offer(self, offer: Offer) -> None:
-        prompt, lists = offer.prompt, self._lists(offer.blocks)
+        prompt, lists, weights = offer.prompt, self._lists(offer.blocks), self._weights
         if offer.ready_tokens is not None:
             self._growing[offer.request_id] = offer
         # A lease that begins empty is older than the step that loads its adapter.
-        is_current = self._has_weights_of if offer.ready_tokens == 0 else self._computed
+        is_current = weights.has_weights_of if offer.ready_tokens == 0 else weights.computed
         if not is_current(prompt.epoch):
             logger.info("kvferry: %r is of older weights, and is not offered", offer.request_id)
             return self._refuse(offer)
@@ -209,17 +194,15 @@ class Worker:
 
     def _extend(self, extend: Extend) -> None:
         offer = self._growing.get(extend.request_id)
-        if offer and extend.ready_tokens and not self._computed(offer.prompt.epoch):
+        if offer and extend.ready_tokens and not self._weights.computed(offer.prompt.epoch):
             return self._release(Release(offer.ticket, offer.prompt))
         try:
             self.rank.extend(extend.request_id, self._lists(extend.blocks), extend.ready_tokens)
         except Error as error:
             logger.error("kvferry: the lease of %r cannot grow: %s", extend.request_id, error)
-        if self._first and offer and extend.ready_tokens == len(offer.prompt.token_ids):
-            self._rejections.watch(offer)
 
     def _load(self, load: Load) -> None:
-        prompt, lists = load.prompt, self._lists(load.blocks)
+        prompt, lists, retry = load.prompt, self._lists(load.blocks), load.retry
         for release in self._strays.releases(load) if load.guessed else ():
             self._release(release)
         try:
@@ -230,6 +213,7 @@ class Worker:
                 prompt.token_ids,
                 prompt.context,
                 cached_tokens=load.cached_tokens,
+                or_fetch=(retry.token_ids, retry.context) if retry else None,
             )
         except Error as error:
             self.rank.cancel(load.request_id)
@@ -237,34 +221,22 @@ class Worker:
             future = pending_outcome()
             future.set_result(Outcome("failed", load.cached_tokens, "invalid_request", str(error)))
         self._loads[load.request_id] = (load, future)
-        self.stats.load_began(load, future)
 
-    def _fetch(
-        self, command: Fetch | Load, source: object, prompt: FullPrompt, cached_tokens: int
-    ) -> Future[Outcome]:
-        name, lists = command.request_id, self._lists(command.blocks)
+    def _fetch(self, fetch: Fetch) -> Future[Outcome]:
+        name, prompt, cached = fetch.request_id, fetch.prompt, fetch.cached_tokens
         reason = "weights_changed"
-        if self._has_weights_of(prompt.epoch):
+        if self._weights.has_weights_of(prompt.epoch):
+            lists, sources = self._lists(fetch.blocks), [fetch.source]
             try:
                 return self.rank.fetch(
-                    name, lists, prompt.token_ids, [source], prompt.context, cached_tokens
+                    name, lists, prompt.token_ids, sources, prompt.context, cached
                 )
             except Error as error:
                 logger.error("kvferry: cannot fetch for %r: %s", name, error)
                 reason = "invalid_request"
         future = pending_outcome()
-        future.set_result(Outcome("fetched", cached_tokens, reason))
+        future.set_result(Outcome("fetched", cached, reason))
         return future
-
-    def _load_ended(self, load: Load, outcome: Outcome, ends: Ends) -> None:
-        if spent := self._spent.pop(load.request_id, None):
-            outcome = replace(spent, valid_tokens=max(spent.valid_tokens, outcome.valid_tokens))
-        elif load.retry is not None and _is_spent(outcome):
-            valid = max(outcome.valid_tokens, load.cached_tokens)
-            fetch = self._fetch(load, load.ticket, load.retry, valid - valid % self._span)
-            self._spent[load.request_id], self._loads[load.request_id] = outcome, (load, fetch)
-            return
-        self._report(load, outcome, ends)
 
     def _bypass(self, bypass: Bypass) -> None:
         tokens, context = bypass.prompt.token_ids, bypass.prompt.context
@@ -285,18 +257,18 @@ class Worker:
         )
 
     def _release(self, release: Release) -> None:
-        if release.prompt is None:
-            self.rank.release(release.ticket)
-        else:
-            self.rank.release(release.ticket, release.prompt.token_ids, release.prompt.context)
+        self.rank.release(release.ticket, release.prompt.token_ids, release.prompt.context)
 
     def _report(self, load: Load, outcome: Outcome, ends: Ends) -> None:
         ends.received.add(load.request_id)
         nothing = outcome.valid_tokens <= load.cached_tokens
         missed = load.guessed and nothing and outcome.reason in _NOT_THERE
         # A change of the weights ends every load, through no fault of its request's.
-        is_outdated = outcome.status != "loaded" and not self._has_weights_of(load.prompt.epoch)
-        if missed or is_outdated:
+        is_current = self._weights.has_weights_of(load.prompt.epoch)
+        is_outdated = outcome.status != "loaded" and not is_current
+        # Prefill gives a lease up when it preempts or pauses. Without overlap that fails nothing.
+        was_revoked = load.guessed and outcome.reason == "lease_gone"
+        if missed or is_outdated or was_revoked:
             outcome = replace(outcome, status="recompute")
         self.stats.load_ended(load, outcome)
         if outcome.status == "loaded":
@@ -314,14 +286,14 @@ class Worker:
             outcome.valid_tokens,
             cause,
         )
+        if missed and self._is_first:
+            self._strays.add(load)
         if missed or is_outdated:
-            ends.missed.add(load.request_id)
-            if missed and self._first:
-                self._strays.add(load)
+            ends.kept[load.request_id] = 0
             return
-        if self.shares is not None and _is_spent(outcome):
+        if (outcome.status, outcome.reason) == ("recompute", "lease_gone"):
             # Naming invalid blocks would cost at least one, and with several cache groups all.
-            ends.fetched[load.request_id] = max(outcome.valid_tokens, load.cached_tokens)
+            ends.kept[load.request_id] = outcome.valid_tokens
             return
         if not self._caches.keeps_prefix:
             ends.failed.add(load.request_id)
@@ -331,8 +303,3 @@ class Worker:
         blocks = load.blocks[0]
         intact = max(outcome.valid_tokens, load.cached_tokens) // self._caches.groups[0].span
         ends.invalid_blocks.update(blocks[min(intact, len(blocks) - 1) :])
-
-
-def _is_spent(outcome: Outcome) -> bool:
-    """Whether a load's lease was gone, and its request goes on."""
-    return (outcome.status, outcome.reason) == ("recompute", "lease_gone")

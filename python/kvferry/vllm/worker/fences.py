@@ -37,7 +37,12 @@ class Fences:
             fence = now
             if isinstance(command, Offer | Extend) and (written := command.written_in) is not None:
                 fence = next((later for number, later in self._steps if number > written), now)
+            if not _waits(command):
+                fence = _passed
             self._waiting.append((fence, command))
+
+    def __len__(self) -> int:
+        return len(self._waiting)
 
     def holds(self, request_id: str) -> bool:
         return any(command.request_id == request_id for _, command in self._waiting)
@@ -52,3 +57,14 @@ class Fences:
                 held.add(command.request_id)
                 self._waiting.append((fence, command))
         return ready
+
+
+def _waits(command: Fenced) -> bool:
+    """A lease that has nothing ready lends no block."""
+    if isinstance(command, Offer | Extend):
+        return command.ready_tokens != 0
+    return not isinstance(command, Cancel) and command.waits
+
+
+def _passed() -> bool:
+    return True

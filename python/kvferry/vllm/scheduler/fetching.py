@@ -16,8 +16,9 @@ from weakref import WeakKeyDictionary
 from kvferry.finder import Finder, Found
 from kvferry.vllm.commands import Blocks, Cancel, Command, Fetch
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.hints import sources_of
-from kvferry.vllm.prompts import name_of
+from kvferry.vllm.scheduler.hints import sources_of
+from kvferry.vllm.scheduler.prompts import name_of
+from kvferry.vllm.scheduler.requests import wind_back
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -69,7 +70,7 @@ class Fetching:
         answer.add_done_callback(lambda _: self._answered(asked))
 
     def may_fetch(self, request: Request, cached_tokens: int = 0) -> bool:
-        # vLLM 0.35 has the second name, for requests that may use only part of the local cache.
+        # The second is vLLM 0.35's, for requests that may use only part of the local cache.
         flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
         return (
             self._most(request) - cached_tokens >= self._min_tokens
@@ -122,18 +123,8 @@ class Fetching:
     def fetch_ended(self, request_id: str) -> None:
         """Call once every worker has reported, before vLLM caches what it takes to be fetched."""
         if fetch := self._take(request_id):
-            self.wind_back(fetch.request, fetch.valid_tokens or fetch.cached_tokens)
-
-    def wind_back(self, request: Request, valid_tokens: int) -> None:
-        """Does for a load that has ended what vLLM does itself under the policy `recompute`."""
-        if request.num_computed_tokens <= valid_tokens:
-            return
-        request.num_computed_tokens = valid_tokens - valid_tokens % self._span
-        if request.num_computed_tokens:
-            # Blocks that were to be loaded have not been zeroed, as some caches need.
-            self._manager.record_blocks_for_zeroing(request.request_id, request.num_computed_tokens)
-        else:
-            self._manager.free(request)
+            valid = fetch.valid_tokens or fetch.cached_tokens
+            wind_back(fetch.request, valid, self._caches, self._manager)
 
     def take_commands(self) -> list[Command]:
         commands, self._commands = self._commands, []

@@ -8,9 +8,8 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from kvferry.vllm.patches import Patch, Watch
 from kvferry.vllm.siblings import uses_kvferry
-from kvferry.vllm.versions import require_worker_hooks
-from kvferry.vllm.watch import Watch
 
 if TYPE_CHECKING:
     from kvferry.weights import Weights
@@ -22,15 +21,8 @@ weights: list[Weights] = []
 _watch = Watch()
 
 
-@functools.cache
 def follow_worker() -> None:
-    try:
-        from vllm.v1.worker.worker_base import WorkerWrapperBase
-
-        _watch.before(WorkerWrapperBase, "init_device", _starting)
-    except (ImportError, AttributeError):
-        # The connector refuses this vLLM, and an engine without the connector does not mind.
-        return
+    _watch.before(Patch.INIT_DEVICE, _starting)
 
 
 def _starting(wrapper: Any) -> None:
@@ -43,10 +35,6 @@ def _starting(wrapper: Any) -> None:
 
 @functools.cache
 def _follow_loaders() -> None:
-    require_worker_hooks()
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-
     from kvferry.weights import Weights
 
     prefix = ""
@@ -60,9 +48,9 @@ def _follow_loaders() -> None:
         if are_safetensors and Weights.loading is not None:
             Weights.loading.add_files(files, prefix)
 
-    _watch.after(BaseModelLoader, "create_model", lambda model, *_: weights.append(Weights(model)))
-    _watch.before(DefaultModelLoader, "_get_weights_iterator", opening)
-    _watch.after(DefaultModelLoader, "_prepare_weights", found)
+    _watch.after(Patch.CREATE_MODEL, lambda model, *_: weights.append(Weights(model)))
+    _watch.before(Patch.OPEN_WEIGHTS, opening)
+    _watch.after(Patch.FIND_WEIGHTS, found)
 
 
 def forget() -> None:

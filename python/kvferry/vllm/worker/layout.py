@@ -16,7 +16,7 @@ from kvferry.errors import Error
 from kvferry.layout import Group, Layer, Part, PoolLayout
 from kvferry.tensors import Placement
 from kvferry.vllm.groups import CacheGroup, Caches
-from kvferry.vllm.state import Projection, state_pieces
+from kvferry.vllm.worker.state import Projection, state_pieces
 
 _INDEX = re.compile(r"(?:^|\.)([0-9]+)(?=\.|$)")
 

@@ -13,8 +13,8 @@ from typing import Any
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear
 
-from kvferry.vllm.layout import WHOLE, Share
-from kvferry.vllm.state import Projection
+from kvferry.vllm.worker.layout import WHOLE, Share
+from kvferry.vllm.worker.state import Projection
 
 # These compute the whole cache on every rank, and in some versions their specs do not say so.
 _WHOLE = {

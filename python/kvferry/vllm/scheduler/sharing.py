@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry.vllm.commands import Changes, Share
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.prompts import name_of
-from kvferry.vllm.stamps import travels
-from kvferry.vllm.watch import Watch
+from kvferry.vllm.patches import Patch, Watch
+from kvferry.vllm.scheduler.prompts import name_of
+from kvferry.vllm.scheduler.stamps import travels
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -44,8 +44,8 @@ class Sharing:
         self._admitted: dict[str, tuple[Request, bool]] = {}
         self._runs: dict[str, _Run] = {}
         self._changes = Changes()
-        watch.after(manager.block_pool, "get_new_blocks", self._allocated)
-        watch.after(manager.block_pool, "reset_prefix_cache", self._was_reset)
+        watch.after(Patch.ALLOCATE, self._allocated, on=manager.block_pool)
+        watch.after(Patch.RESET_POOL, self._was_reset, on=manager.block_pool)
 
     @property
     def busy(self) -> bool:

@@ -1,11 +1,13 @@
-"""Reading vLLM's requests: their kinship, and how much of them is handed over."""
+"""Reading vLLM's requests: their kinship and their ids, and how much of them is handed over."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from kvferry import dispatch
+from kvferry.vllm.front_end import ROUTERS_ID
 from kvferry.vllm.groups import Caches
 
 if TYPE_CHECKING:
@@ -13,7 +15,10 @@ if TYPE_CHECKING:
 
 _CHILD = re.compile(r"([0-9]{1,7})_(.+)", re.DOTALL)
 # Clients choose the middle of an id, so only its ends are read. vLLM may add 8 random digits.
-_PROMPT_INDEX = re.compile(r"cmpl-.*-([0-9]{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
+# On other routes, such as a batch of chats, a number is an index only right after the router's id.
+_PROMPT_INDEX = re.compile(
+    r"(?:cmpl-.*-|.*_[0-9a-f]{32}[-_])([0-9]{1,7})(?:-[0-9a-f]{8})?", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,12 @@ def asks_for(request: Request, flag: str) -> bool:
     return isinstance(params, dict) and bool(params.get(flag))
 
 
+def routers_id(request: Request) -> str | None:
+    """vllm-router's id of a request that has params, if its route has passed that on."""
+    passed_on = request.kv_transfer_params.get(ROUTERS_ID)
+    return dispatch.routers_id(passed_on if isinstance(passed_on, str) else request.request_id)
+
+
 def handoff_tokens(request: Request, caches: Caches) -> int:
     """How many tokens prefill hands over, or 0 for none. Decode can work it out as well."""
     tokens: int = max(0, request.num_prompt_tokens - caches.tokens_left_to_decode)
@@ -55,6 +66,20 @@ def handoff_tokens(request: Request, caches: Caches) -> int:
         item.mm_position.offset + item.mm_position.length > tokens for item in request.mm_features
     )
     return 0 if wants_every_token or cuts_media else tokens
+
+
+def wind_back(request: Request, valid_tokens: int, caches: Caches, manager: Any) -> None:
+    """Does for a load that has ended what vLLM does itself under the policy `recompute`."""
+    if request.num_computed_tokens <= valid_tokens:
+        return
+    # A window or a state cannot be wound back.
+    kept = valid_tokens - valid_tokens % caches.common_span if caches.keeps_every_token else 0
+    request.num_computed_tokens = kept if len(caches.groups) == caches.total_groups else 0
+    if request.num_computed_tokens:
+        # Blocks that were to be loaded have not been zeroed, as some caches need.
+        manager.record_blocks_for_zeroing(request.request_id, request.num_computed_tokens)
+    else:
+        manager.free(request)
 
 
 def stop_after(request: Request, num_tokens: int) -> None:

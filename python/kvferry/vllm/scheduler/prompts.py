@@ -20,12 +20,12 @@ import torch
 
 from kvferry.ticket import ticket_tokens
 from kvferry.tokens import Tokens
-from kvferry.vllm import media
 from kvferry.vllm.commands import FullPrompt, Prompt
 from kvferry.vllm.groups import Caches
-from kvferry.vllm.requests import asks_for, handoff_tokens
-from kvferry.vllm.stamps import stamp_of
-from kvferry.vllm.watch import Watch, definers
+from kvferry.vllm.patches import Patch, Watch
+from kvferry.vllm.scheduler import media
+from kvferry.vllm.scheduler.requests import asks_for, handoff_tokens
+from kvferry.vllm.scheduler.stamps import stamp_of
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -94,8 +94,7 @@ def read_on_arrival(watch: Watch, manager: Any, caches: Caches, media_from_ticke
             prompt = prompt_of(request, tokens or handoff_tokens(request, caches))
             read_prompt(request).digest(len(prompt.token_ids), prompt.context).compute()
 
-    for core in definers("vllm.v1.engine.core", "EngineCore", "preprocess_add_request"):
-        watch.after(core, "preprocess_add_request", made)
+    watch.after(Patch.MAKE_REQUEST, made)
 
 
 def _ids(request: Request, first: int, end: int) -> Tokens:

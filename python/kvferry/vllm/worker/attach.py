@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,16 +12,27 @@ from vllm.distributed import parallel_state
 
 from kvferry import tensors
 from kvferry.errors import Error
-from kvferry.rank import attach
-from kvferry.vllm import sleep
-from kvferry.vllm.groups import Caches
-from kvferry.vllm.identity import Follower
-from kvferry.vllm.layout import Shard, describe
-from kvferry.vllm.origin import made_with
+from kvferry.rank import Rank, attach
+from kvferry.vllm.groups import CacheGroup, Caches
+from kvferry.vllm.messages import Attached
 from kvferry.vllm.settings import Settings
-from kvferry.vllm.shard import read_shard
-from kvferry.vllm.versions import require_worker_hooks
-from kvferry.vllm.worker import Worker, logger
+from kvferry.vllm.worker.identity import Follower
+from kvferry.vllm.worker.layout import Shard, describe
+from kvferry.vllm.worker.origin import made_with
+from kvferry.vllm.worker.shard import read_shard
+
+logger = logging.getLogger("vllm.kvferry")
+
+
+@dataclass(frozen=True)
+class Attachment:
+    rank: Rank
+    #: The vLLM group behind each group of the rank's layout.
+    sources: list[CacheGroup]
+    device: torch.device
+    #: True on one worker of each engine.
+    is_first: bool
+    handshake: Attached
 
 
 def attach_worker(
@@ -30,9 +41,8 @@ def attach_worker(
     settings: Settings,
     caches: Caches,
     kv_caches: Mapping[str, torch.Tensor],
-) -> tuple[Worker, str, dict[int, str]]:
-    """Also gives the engine's id, and by rank the addresses of this worker and its PCP peers."""
-    require_worker_hooks()
+    follower: Follower,
+) -> Attachment:
     # A layer that borrows another's cache is in `kv_caches` too, but has no allocation.
     allocated = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
     names = [name for group in caches.groups for name in group.specs if name in allocated]
@@ -50,7 +60,6 @@ def attach_worker(
     layout = replace(layout, made_with=made_with(settings, packings))
     # vLLM agrees on a random id across TP and PP only.
     engine_id = _of_pcp_peers(vllm_config.kv_transfer_config.engine_id, shard)[0]
-    follower = Follower(vllm_config, settings)
     identity = follower.begin(_of_all_workers(follower.part()))
     logger.info("kvferry: attaching to the sidecar at %s", settings.socket)
     rank = attach(
@@ -67,19 +76,16 @@ def attach_worker(
         timeout=settings.attach_timeout,
     )
     logger.info(
-        "kvferry: attached rank %d of %d as %s with the weights %r; tickets name %s",
+        "kvferry: attached rank %d of %d as %s with the weights %r; tickets name %s; reuse is %s",
         layout.rank,
         layout.num_ranks,
         settings.role,
         identity.model,
         rank.address,
+        "on" if settings.reuse else "off",
     )
-    if device.type == "cuda":
-        sleep.follow(rank, settings.attach_timeout)
-    follower.follow(rank)
-    fence = partial(tensors.fence, device)
-    worker = Worker(rank, caches, sources, fence, layout.rank == 0, follower)
-    return worker, engine_id, dict(_of_pcp_peers((layout.rank, rank.address), shard))
+    addresses = dict(_of_pcp_peers((layout.rank, rank.address), shard))
+    return Attachment(rank, sources, device, layout.rank == 0, Attached(engine_id, addresses))
 
 
 def _of_pcp_peers(value: Any, shard: Shard) -> list[Any]:

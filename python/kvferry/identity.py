@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
+import math
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -178,6 +179,19 @@ def rotary_fields(model: Any) -> Iterator[tuple[str, str]]:
         for name, value in vars(module).items():
             if not name.startswith("_") and name not in ignored and _is_numbers(value):
                 yield from fields_of(value, f"rotary_embedding.{name}")
+        yield from _frequencies(module)
+
+
+def _frequencies(rotary: Any) -> Iterator[tuple[str, str]]:
+    """An engine may overwrite a Transformers module's, as for LongRoPE, with no other sign."""
+    if any(kind in str(getattr(rotary, "rope_type", "")) for kind in ("dynamic", "longrope")):
+        # These change with each batch. Their kind is a field already.
+        return
+    for name, buffer in rotary.named_buffers(recurse=False):
+        if name.endswith("inv_freq") and not buffer.is_meta:
+            # Coarse enough to be the same on any device.
+            product = sum(math.log2(one) for one in buffer.flatten().tolist() if one > 0)
+            yield f"rotary_embedding.log2_{name}", f"{product:.2f}"
 
 
 def code_fields(model: Any) -> Iterator[tuple[str, str]]:

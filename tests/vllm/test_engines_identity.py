@@ -234,4 +234,4 @@ def test_the_setting_model_stands_only_for_the_weights(stage):
 
 def test_what_an_engine_derives_from_its_length_counts(stage):
     fleet = stage(Settings)
-    fleet.check_refused(fleet.short, fleet.long, "use_long_rope", "true", "false")
+    fleet.check_refused(fleet.short, fleet.long, "the setting `rotary_embedding.")

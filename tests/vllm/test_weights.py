@@ -262,6 +262,17 @@ def test_position_tables_count_alike_at_any_pipeline_split_and_length():
     assert settings(stage(10, 20)) != settings(stage(10, 30))
 
 
+def test_frequencies_that_an_engine_has_overwritten_count():
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
+
+    def fields(factor):
+        rotary = LlamaRotaryEmbedding(LlamaConfig())
+        rotary.inv_freq *= factor
+        return dict(rotary_fields(rotary))
+
+    assert fields(1) == fields(1 + 1e-7) != fields(1 / 1.01)
+
+
 def test_code_that_came_with_a_checkpoint_counts(tmp_path, monkeypatch):
     def code(folder, scale):
         file = tmp_path / folder / "modeling.py"

@@ -12,7 +12,9 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from harness import free_port, wait_for
-from kvferry import dispatch, tensors
+from kvferry import dispatch, params, tensors
+from kvferry.vllm import settings
+from kvferry.vllm.scheduler import media
 
 pytest_plugins = ["rig.pair"]
 
@@ -44,6 +46,74 @@ def test_a_window_that_is_not_cached_is_loaded_whole_or_replayed(pair, added, co
     assert pair.serves(decode, decode.add(prompt, pair.ticket(prefill, prompt))) == 1
     prompt += new_prompt(added)
     assert pair.serves(decode, decode.add(prompt, pair.ticket(prefill, prompt), 3)) == computed
+
+
+@pytest.fixture
+def blind(pair, monkeypatch):
+    """A prefill engine, and a decode that is given no media and would rather recompute."""
+    prefill = pair.engine("kv_producer")
+    monkeypatch.setattr(settings, "_gets_no_media", lambda config: True)
+    return prefill, pair.engine("kv_consumer", "recompute")
+
+
+def with_image(pair, prefill, start=20, length=40):
+    """A prompt and its ticket. The stand-in has no encoder, so only prefill's names tell of one."""
+    prompt = new_prompt(100)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(media, "media_of", lambda *_: [("cat", start, length)])
+        return prompt, pair.ticket(prefill, prompt)
+
+
+def fails_uncomputed(pair, decode, name):
+    return (pair.finish(decode, name).finish_reason, decode.computed[name]) == (
+        FinishReason.ERROR,
+        0,
+    )
+
+
+def test_a_decode_without_the_media_never_computes_their_placeholders(pair, blind):
+    prefill, decode = blind
+    prompt, ticket = with_image(pair, prefill)
+    params.release(prefill.sidecar.socket, ticket)
+    assert fails_uncomputed(pair, decode, decode.add(prompt, ticket))
+    prompt, ticket = with_image(pair, prefill, start=60)
+    assert fails_uncomputed(pair, decode, decode.add(prompt, ticket))
+
+
+def test_a_decode_without_the_media_fails_a_load_that_breaks_within_them(pair, blind):
+    prefill, decode = blind
+    prompt, (short, long) = new_prompt(250), both(pair.identity(prefill))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(media, "media_of", lambda *_: [("cat", 4, 240)])
+        prefilling = prefill.add(prompt, short)
+    name = decode.add(prompt, long | {media.TOLD: '[["cat", 4, 240]]'})
+    for _ in range(3):
+        prefill.step()
+    pair.engines.remove(prefill)
+    pair.until(lambda: sum(one["valid_tokens"] for one in decode.sidecar.status()["loads"]))
+    prefill.scheduler.finish_requests(prefilling, RequestStatus.FINISHED_ABORTED)
+    pair.engines.append(prefill)
+    assert fails_uncomputed(pair, decode, name)
+
+
+def test_a_decode_without_the_media_recomputes_what_follows_them(pair, blind):
+    prefill, decode = blind
+    prompt, ticket = with_image(pair, prefill)
+    assert pair.serves(decode, decode.add(prompt, ticket)) == 1
+    # The ticket is spent, and the prefix cache has six blocks.
+    assert pair.serves(decode, decode.add(prompt, ticket)) == 100 - 6 * BLOCK
+
+
+def test_a_decode_without_the_media_fails_what_a_reset_preempts(pair, blind):
+    prefill, decode = blind
+    name = decode.add(*with_image(pair, prefill), max_tokens=100)
+    pair.until(lambda: decode.computed[name])
+    decode.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    pair.until(decode.idle)
+    assert decode.scheduler.reset_prefix_cache(reset_running_requests=True)
+    decode.scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert pair.finish(decode, name).finish_reason == FinishReason.ERROR
+    assert decode.computed[name] == 1
 
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])

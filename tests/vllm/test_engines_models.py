@@ -27,8 +27,9 @@ class Models(Fleet):
 
     def __init__(self, stack, folder):
         super().__init__(stack, folder)
-        sidecar = self.cluster.sidecar(lease_ttl=LONG_TTL)
+        sidecar = self.sidecar = self.cluster.sidecar(lease_ttl=LONG_TTL)
         config = kvferry_config("kv_both", sidecar.socket)
+        lenient = kvferry_config("kv_both", sidecar.socket, "recompute")
         child = config | {"kv_connector": "NixlConnector"}
         child["kv_connector_module_path"] = "kvferry.vllm.dynamo"
         multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
@@ -41,7 +42,7 @@ class Models(Fleet):
         off = {"mm_processor_cache_gb": 0, "no_enable_prefix_caching": True}
         self.uncached = add("uncached", model, config, skip_mm_profiling=True, **off)
         self.dynamo = add("dynamo", model, multi, skip_mm_profiling=True)
-        self.blind = add("blind", model, config, language_model_only=True)
+        self.blind = add("blind", model, lenient, language_model_only=True)
         self.wait_ready()
 
 
@@ -120,6 +121,14 @@ def test_a_decode_with_no_encoder_is_given_only_tokens_and_keeps_images_apart(fl
         answers.append(answer["choices"][0]["logprobs"]["token_logprobs"])
         assert answers[-1] == likelihoods(ask(fleet.uncached, body))
     assert answers[0] != pytest.approx(answers[1], abs=1e-3)
+
+
+def test_a_decode_with_no_encoder_fails_what_it_cannot_load_even_under_recompute(fleet):
+    body = chat(9) | {"return_token_ids": True}
+    reply = ask(fleet.uncached, params.for_prefill(body)).raise_for_status().json()
+    params.release(fleet.sidecar.socket, ticket := reply["kv_transfer_params"])
+    with fleet.blind.logging("was not given the media"):
+        assert fleet.blind.post(reply["prompt_token_ids"], ticket).status_code == 500
 
 
 def test_an_mtp_drafters_pages_move_with_the_models(stage, tmp_path):

@@ -19,6 +19,7 @@ from kvferry.vllm.scheduler.consumer import Consumer
 from kvferry.vllm.scheduler.epochs import Epochs
 from kvferry.vllm.scheduler.events import Tap
 from kvferry.vllm.scheduler.fetching import Fetching
+from kvferry.vllm.scheduler.placeholders import Placeholders
 from kvferry.vllm.scheduler.producer import Producer
 from kvferry.vllm.scheduler.prompts import read_on_arrival
 from kvferry.vllm.scheduler.requests import asks_for
@@ -55,6 +56,7 @@ class SchedulerHalf:
             engine_id = vllm_config.kv_transfer_config.engine_id
             self._reuse = Reuse(settings, engine_id, caches, manager, self._watch)
         self._consumer = Consumer(caches, manager, settings.media_from_ticket, self._reuse)
+        self._placeholders = Placeholders(manager, self._watch)
 
     def close(self) -> None:
         for part in (self._watch, self._tap, self._reuse):
@@ -89,6 +91,8 @@ class SchedulerHalf:
         elif asks_for(request, "do_remote_decode"):
             logger.warning("kvferry: %r gets no ticket from a kv_consumer", request.request_id)
         self._consumer.arrive(request)
+        if self._settings.media_from_ticket:
+            self._placeholders.arrive(request)
 
     def may_load(self, request: Request) -> bool:
         fetching = self._fetching_for(request)
@@ -100,8 +104,8 @@ class SchedulerHalf:
         """By a handoff, or else by a fetch. None means to ask again later."""
         tokens = self._consumer.tokens_to_load(request, cached_tokens)
         if tokens == 0 and (fetching := self._fetching_for(request)):
-            return fetching.tokens_to_fetch(request, cached_tokens)
-        return tokens
+            tokens = fetching.tokens_to_fetch(request, cached_tokens)
+        return self._placeholders.allow(request, cached_tokens, tokens)
 
     def admit(self, request: Request, blocks: Any, tokens_to_load: int) -> None:
         if self._reuse is not None:
@@ -142,6 +146,7 @@ class SchedulerHalf:
                 self._shares_wait |= report.shares_wait
         for request_id in output.finished_recving or ():
             self._consumer.load_ended(request_id)
+            self._placeholders.load_ended(request_id)
             if reuse is not None:
                 reuse.fetching.fetch_ended(request_id)
         if reuse is not None:
@@ -151,6 +156,7 @@ class SchedulerHalf:
     def finish(self, request: Request, blocks: Blocks) -> tuple[bool, Ticket | None]:
         """Whether vLLM must keep the request's blocks for a lease, and the ticket to return."""
         self._requests.discard(request.request_id)
+        self._placeholders.finish(request)
         self._give_up(request)
         if self._reuse is not None:
             self._reuse.sharing.finish(request)

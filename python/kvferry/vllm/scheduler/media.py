@@ -7,6 +7,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from kvferry.vllm.front_end import BESIDE
+from kvferry.vllm.scheduler.requests import asks_for
 from kvferry.vllm.scheduler.stamps import untagged
 
 if TYPE_CHECKING:
@@ -37,6 +38,16 @@ def _name(item: Any) -> str:
 def tell(request: Request, num_tokens: int) -> dict[str, str]:
     media = media_of(request, num_tokens)
     return {TOLD: json.dumps(media)} if media else {}
+
+
+def missing_until(request: Request) -> int:
+    """The end of the last medium that prefill had and this request lacks, or 0.
+
+    To compute a position before that would be to read a placeholder in the medium's stead.
+    """
+    given = told(request) if asks_for(request, TOLD) else None
+    missing = set(given or ()) - set(media_of(request, request.num_prompt_tokens))
+    return max((start + length for _, start, length in missing), default=0)
 
 
 def told(request: Request) -> list[Medium] | None:

@@ -72,3 +72,14 @@ fn small_loads_pass_a_large_one_and_do_not_starve_it() {
     let part = LOAD as f64 / world.wait_for(large[63]) / hardware.link_rate;
     assert!(part > 0.85, "the large loads got {part} of the link");
 }
+
+#[test]
+fn the_loads_of_a_burst_end_one_after_another() {
+    let hardware = Hardware { link_rate: 12.5 * GB, slice: 0.0, ..Hardware::BUSY };
+    let mut world = World::new(hardware, Pipeline::Shipped, 32 << 10, LOAD, 0);
+    let burst: Vec<_> = (0..16).map(|_| world.load(64 << 20)).collect();
+    let waits: Vec<_> = burst.iter().map(|load| world.wait_for(*load)).collect();
+    // Even shares would end them all together, and perfect turns at 17/32 of the last on average.
+    let mean = waits.iter().sum::<f64>() / 16.0 / waits[15];
+    assert!(mean < 0.65, "{waits:?}");
+}

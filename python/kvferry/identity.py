@@ -190,8 +190,8 @@ def _frequencies(rotary: Any) -> Iterator[tuple[str, str]]:
     for name, buffer in rotary.named_buffers(recurse=False):
         if name.endswith("inv_freq") and not buffer.is_meta:
             # Coarse enough to be the same on any device.
-            product = sum(math.log2(one) for one in buffer.flatten().tolist() if one > 0)
-            yield f"rotary_embedding.log2_{name}", f"{product:.2f}"
+            total = sum(math.log2(one) for one in buffer.flatten().tolist() if one > 0)
+            yield f"rotary_embedding.log2_{name}", f"{total:.2f}"
 
 
 def code_fields(model: Any) -> Iterator[tuple[str, str]]:

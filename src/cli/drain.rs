@@ -52,7 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         timeout(limit, until_empty(&socket, grace.unwrap_or(GRACE))).await.with_context(
             || format!("requests, leases or loads are left after {limit:?}; `kvferry status` lists them"),
         )??;
-        output::print("drained: no lease or load is left\n")?;
+        output::print("drained: no request, lease or load is left\n")?;
     } else {
         let left = ask(&socket, grace.unwrap_or_default()).await?;
         output::print(format!("draining; requests, leases and loads left: {left}\n"))?;

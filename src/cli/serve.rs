@@ -129,14 +129,15 @@ fn warn_of_loopback(given: &[String], listeners: &[TcpListener], settings: &Sett
 
 /// The default allows only loopback, which shuts out even this machine's peers of another address.
 fn warn_of_closed_door(listeners: &[TcpListener], settings: &Settings) {
+    if beyond_loopback(settings).is_some() {
+        return;
+    }
     let locals = listeners.iter().flat_map(TcpListener::local_addr);
     for local in locals.filter(|local| !is_loopback(local.ip())) {
-        if beyond_loopback(settings).is_none() {
-            tracing::warn!(
-                "--listen {local} is beyond loopback, but --peer-allow has only loopback, so every \
-                 peer there will be refused; add --peer-allow CIDR with the other sidecars' network"
-            );
-        }
+        tracing::warn!(
+            "--listen {local} is beyond loopback, but --peer-allow has only loopback, so every \
+             peer there will be refused; add --peer-allow CIDR with the other sidecars' network"
+        );
     }
 }
 

@@ -21,7 +21,7 @@ pub fn given_or_found(given: Option<&Path>) -> Vec<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let is_ours = |path: &PathBuf| {
         let found = fs::metadata(path);
-        path.is_absolute() && found.is_ok_and(|it| it.file_type().is_socket() && it.uid() == user)
+        found.is_ok_and(|it| it.file_type().is_socket() && it.uid() == user)
     };
     let table = String::from_utf8_lossy(&table);
     let found: BTreeSet<_> = table.lines().filter_map(beside_lifelines).filter(is_ours).collect();

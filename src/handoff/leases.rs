@@ -6,7 +6,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
@@ -390,9 +389,10 @@ impl Leases {
 
     /// `ending` is what later loads are told, if this release ends the ticket.
     fn release_as(&mut self, now: Instant, id: TicketId, release: Release, ending: Ending) {
-        let is_awaited = self.waiting.range(Self::sessions_of(id)).next().is_some();
+        if matches!(release, Release::Rejected(_)) && !self.waiters(id).is_empty() {
+            return;
+        }
         match (release, self.handoffs.get_mut(&id)) {
-            (Release::Rejected(_), _) if is_awaited => {}
             (Release::Rejected(_), Some(handoff)) => {
                 if handoff.consumer.is_none() {
                     self.end(now, id, ending);
@@ -582,10 +582,7 @@ impl Leases {
     }
 
     fn waiters(&self, id: TicketId) -> Vec<SessionId> {
-        self.waiting.range(Self::sessions_of(id)).map(|(_, session)| *session).collect()
-    }
-
-    fn sessions_of(id: TicketId) -> RangeInclusive<(TicketId, SessionId)> {
-        (id, SessionId(0))..=(id, SessionId(u64::MAX))
+        let sessions = (id, SessionId(0))..=(id, SessionId(u64::MAX));
+        self.waiting.range(sessions).map(|(_, session)| *session).collect()
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     wire::{self, pb},
 };
 
-const CHECK: &str = "engines";
+pub const CHECK: &str = "engines";
 /// Long enough to reach every kind of cache. The verdict does not depend on it.
 const PROMPT: Tokens = Tokens(4096);
 

@@ -280,7 +280,7 @@ async fn check_peer(
     let ranks = survey.ranks.map_err(anyhow::Error::msg);
     let unread = ranks.and_then(|ranks| engines.add(ranks, Some(address))).err().map(|why| {
         let found = format!("{address} did not describe its engines: {:?}", why.to_string());
-        Verdict::Warn.of("engines", found, "run the same release on both sides")
+        Verdict::Warn.of(engines::CHECK, found, "run the same release on both sides")
     });
     [peer, path].into_iter().chain(each).chain(unread).collect()
 }
@@ -290,7 +290,7 @@ async fn check_engines(args: &Args, mut engines: Engines) -> Vec<Finding> {
     let mut findings = Vec::new();
     for socket in sockets::given_or_found(args.socket.as_deref()) {
         if let Err(why) = client::ranks(&socket).await.and_then(|ranks| engines.add(ranks, None)) {
-            findings.push(Verdict::Note.explained("engines", &why.to_string()));
+            findings.push(Verdict::Note.explained(engines::CHECK, &why.to_string()));
         }
     }
     findings.extend(engines.findings());

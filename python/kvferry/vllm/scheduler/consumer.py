@@ -228,7 +228,7 @@ class Consumer:
 
 def _prefill_knows(asked: str, request: Request) -> bool:
     """Prefill has vllm-router's id only as decode's own route has it, from a header."""
-    if dispatch.routers_id(asked) is None or routers_id(request) == dispatch.routers_id(asked):
+    if dispatch.routers_id(asked) in (None, routers_id(request)):
         return True
     logger.warning(
         "kvferry: %r is prefilled here, since its route does not pass the router's id on to "

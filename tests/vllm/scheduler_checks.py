@@ -76,6 +76,9 @@ def test_a_decode_without_the_media_never_computes_their_placeholders(pair, blin
     prompt, ticket = with_image(pair, prefill)
     params.release(prefill.sidecar.socket, ticket)
     assert fails_uncomputed(pair, decode, decode.add(prompt, ticket))
+    uncached = {"skip_reading_prefix_cache": True}
+    assert fails_uncomputed(pair, decode, decode.add(prompt, ticket, sampling=uncached))
+    # The last token, which decode always computes, is a placeholder.
     prompt, ticket = with_image(pair, prefill, start=60)
     assert fails_uncomputed(pair, decode, decode.add(prompt, ticket))
 

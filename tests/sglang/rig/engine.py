@@ -71,7 +71,9 @@ class Server:
     def __init__(self, site, name, command, ready_path, env=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # The engine closes a connection after 5 idle seconds, which would race with its next use.
+        limits = httpx.Limits(keepalive_expiry=2)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
         self.http.headers["Authorization"] = f"Bearer {_KEY}"
         self._ready_path = ready_path
         self._log = Path(site.folder) / f"{name}-{next(_numbers)}.log"

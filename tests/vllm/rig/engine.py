@@ -89,7 +89,9 @@ class Engine:
 
     def _start(self, command: list[str], log: Path, env: Mapping[str, str] | None) -> None:
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # The engine closes a connection after 5 idle seconds, which would race with its next use.
+        limits = httpx.Limits(keepalive_expiry=2)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
         self._log, self._command, self._env = log, command, env
         environment = {**os.environ, **_ENVIRONMENT, **(env or {})}
         # Without cached bytecode, each of an engine's processes compiles all of vLLM again.

@@ -186,13 +186,17 @@ class Run:
             self.traffic.until(lambda lane=lane: lane.last_loaded > start, what)
 
     def wait_moved(self):
-        """Waits for the loads that began over a second ago.
+        """Waits until no load is over a second old.
 
         Otherwise one load could lose each new connection before it had used it, for as long as a
-        stall timeout, and that is no open path.
+        stall timeout, and that is no open path. Loads that begin during this wait count too, since
+        they may be the first to use a connection that was silenced while it was idle.
         """
-        old = [one for one in self.traffic.in_flight() if one.begins < time.monotonic() - 1]
-        self.traffic.until(lambda: all(one.over for one in old), "loads to outlive the breaks")
+
+        def all_are_young():
+            return all(one.begins > time.monotonic() - 1 for one in self.traffic.in_flight())
+
+        self.traffic.until(all_are_young, "loads to outlive the breaks")
 
     def checkpoint(self):
         """With every fault mended, each lane loads again, and then all counts return to zero."""

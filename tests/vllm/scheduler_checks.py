@@ -76,8 +76,10 @@ def test_a_decode_without_the_media_never_computes_their_placeholders(pair, blin
     prompt, ticket = with_image(pair, prefill)
     params.release(prefill.sidecar.socket, ticket)
     assert fails_uncomputed(pair, decode, decode.add(prompt, ticket))
-    uncached = {"skip_reading_prefix_cache": True}
-    assert fails_uncomputed(pair, decode, decode.add(prompt, ticket, sampling=uncached))
+    # vLLM loads nothing for these, even with a good ticket.
+    for uncached in ({"skip_reading_prefix_cache": True}, {"prompt_logprobs": 1}):
+        name = decode.add(*with_image(pair, prefill), sampling=uncached)
+        assert fails_uncomputed(pair, decode, name)
     # The last token, which decode always computes, is a placeholder.
     prompt, ticket = with_image(pair, prefill, start=60)
     assert fails_uncomputed(pair, decode, decode.add(prompt, ticket))

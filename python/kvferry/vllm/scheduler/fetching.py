@@ -18,7 +18,7 @@ from kvferry.vllm.commands import Blocks, Cancel, Command, Fetch
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.scheduler.hints import sources_of
 from kvferry.vllm.scheduler.prompts import name_of
-from kvferry.vllm.scheduler.requests import wind_back
+from kvferry.vllm.scheduler.requests import takes_no_load, wind_back
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -70,11 +70,9 @@ class Fetching:
         answer.add_done_callback(lambda _: self._answered(asked))
 
     def may_fetch(self, request: Request, cached_tokens: int = 0) -> bool:
-        # The second is vLLM 0.35's, for requests that may use only part of the local cache.
-        flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
         return (
             self._most(request) - cached_tokens >= self._min_tokens
-            and not any(getattr(request, flag, False) for flag in flags)
+            and not takes_no_load(request)
             and self._lookups.get(request, True) is not None
         )
 

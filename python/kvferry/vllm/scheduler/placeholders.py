@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry.vllm.patches import Patch, Watch
 from kvferry.vllm.scheduler import media
-from kvferry.vllm.scheduler.requests import Kin
+from kvferry.vllm.scheduler.requests import Kin, takes_no_load
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -37,17 +37,30 @@ class Placeholders:
         """Passes on ``tokens_to_load``, or gives None to keep the request from being scheduled."""
         if request.request_id not in self._lacking:
             return tokens_to_load
-        if getattr(request, "skip_reading_external_kv", False):
+        if request.request_id in self._refused:
+            # With asynchronous scheduling, vLLM asks once more before it ends the request.
+            return None
+        if takes_no_load(request):
             tokens_to_load = 0
         if tokens_to_load is None:
             return None
         start = min(cached_tokens + tokens_to_load, request.num_tokens - 1)
         if start >= self._lacking[request.request_id][1]:
             return tokens_to_load
-        # From 0.35, either of these makes vLLM disregard a connector's answer, even None.
-        request.has_failed_kv_load, request.prefix_cache_hit_limit = False, None
-        self._refused.add(request.request_id)
+        self._refuse(request)
         return None
+
+    def _refuse(self, request: Request) -> None:
+        logger.error(
+            "kvferry: %r fails, since its media's pages are neither loaded nor cached, and this "
+            "engine was not given the media; send it through prefill again, or to an engine that "
+            "takes media if it asks for prompt logprobs",
+            request.request_id,
+        )
+        # Each of these would make vLLM disregard the refusal: the first in 0.32, the others later.
+        request.skip_reading_prefix_cache = request.has_failed_kv_load = False
+        request.prefix_cache_hit_limit = None
+        self._refused.add(request.request_id)
 
     def load_ended(self, request_id: str) -> None:
         """vLLM asks about a request again only if it has no tokens, so too few are dropped."""
@@ -58,16 +71,9 @@ class Placeholders:
 
     def finish(self, request: Request) -> None:
         self._lacking.pop(request.request_id, None)
+        self._refused.discard(request.request_id)
 
     def _scheduled(self, _output: object, scheduler: Any, *_: object) -> None:
-        if scheduler.kv_cache_manager is not self._manager:
-            return
-        for request_id in self._refused:
-            logger.error(
-                "kvferry: %r fails, since its media's pages are neither loaded nor cached, and "
-                "this engine was not given the media; send it through prefill again",
-                request_id,
-            )
-        # vLLM ends these with an error, as it takes the step's output.
-        scheduler.encoder_cache_mismatch_reqs |= self._refused
-        self._refused.clear()
+        if scheduler.kv_cache_manager is self._manager:
+            # vLLM ends these with an error, as it takes the step's output.
+            scheduler.encoder_cache_mismatch_reqs |= self._refused

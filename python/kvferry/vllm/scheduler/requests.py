@@ -49,6 +49,13 @@ def asks_for(request: Request, flag: str) -> bool:
     return isinstance(params, dict) and bool(params.get(flag))
 
 
+def takes_no_load(request: Request) -> bool:
+    """Whether vLLM disregards a connector's answer, even None, as it does for prompt logprobs."""
+    # The second is vLLM 0.35's, for requests that may use only part of the local cache.
+    flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
+    return any(getattr(request, flag, False) for flag in flags)
+
+
 def routers_id(request: Request) -> str | None:
     """vllm-router's id of a request that has params, if its route has passed that on."""
     passed_on = request.kv_transfer_params.get(ROUTERS_ID)

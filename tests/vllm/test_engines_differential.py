@@ -92,10 +92,28 @@ def hanging_up(side):
     return gone, side.complete(text("after"))
 
 
+def queue_up(side, prompts):
+    """Gives the prompts' answers to come, once three of them are waiting at prefill."""
+    answers = []
+
+    def are_queued():
+        # On a busy machine they may arrive too far apart to queue, and are then sent again.
+        if answers and all(answer.done() for answer in answers):
+            assert all(answer.result()[0] == 200 for answer in answers)
+            side.wait_unpinned()
+            side.both("/reset_prefix_cache")
+            answers.clear()
+        if not answers:
+            answers.extend(map(side.send, prompts))
+        return side.prefill.metric("num_requests_waiting") >= 3
+
+    wait_for(are_queued, "prompts to queue at prefill", timeout=120)
+    return answers
+
+
 def pausing_prefill(mode, side):
-    with side.slowed(side.prefill, 0.2):
-        answers = [side.send(text(f"{mode}{n}", 3 * CHUNK)) for n in range(5)]
-        wait_for(lambda: side.prefill.metric("num_requests_waiting") >= 3)
+    with side.slowed(side.prefill, 0.4):
+        answers = queue_up(side, [text(f"{mode}{n}", 3 * CHUNK) for n in range(5)])
         controls = [
             side.control(side.prefill, path)
             for path in (f"/pause?mode={mode}&clear_cache=false", "/resume")

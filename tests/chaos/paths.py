@@ -8,6 +8,8 @@ from harness.wire import Wire, in_pages
 #: Sidecars listen on these. UCX has the fabric, as in the other mixes.
 LINKS = ("front", "second")
 CRAWL = "tbf rate 400kbit burst 4k latency 200ms"
+#: So many flips in a row cannot all go unnoticed by chance.
+MOST_LOST_FLIPS = 100
 
 
 class Faults:
@@ -31,8 +33,7 @@ class Faults:
         node.host.cut([link])
         yield
         # Or the loads could simply have waited for the link to come back.
-        hit = self.traffic.in_flight()
-        self.traffic.until(lambda: all(one.over for one in hit), f"loads to end without {link}")
+        self.outlast_loads(f"loads to end without {link}")
         node.host.mend([link])
 
     @contextmanager
@@ -55,18 +56,30 @@ class Faults:
 
     @contextmanager
     def corrupting(self, node):
-        """It changes too few bytes for one range to be damaged until its load gives up."""
+        """It lasts until it is noticed, with too few flips at a time for a load to give up.
+
+        A flip is lost if it hits a packet that is sent twice, a load that is cancelled, or a range
+        that the other path takes over. Another follows once the loads of the time are over.
+        """
         link = self.rng.choice(LINKS) if self.route == "tcp" else "fabric"
         others = [one.host.address(link).split(":")[0] for one in self.nodes if one is not node]
-        times = self.rng.randint(1, 3)
-        with Wire(node.host, link, in_pages(self.rng.getrandbits(32), others), times) as wire:
+        find, before = in_pages(self.rng.getrandbits(32), others), self.noticed()
+        with Wire(node.host, link, find, self.rng.randint(1, 3)) as wire:
             yield
-            self.traffic.until(lambda: wire.flipped == times, f"pages to cross {link}")
-        self.traffic.counts["bytes flipped"] += times
+            while True:
+                self.traffic.until(lambda: wire.flipped == wire.times, f"pages to cross {link}")
+                self.outlast_loads("damaged loads to end")
+                if self.noticed() > before:
+                    break
+                assert wire.flipped < MOST_LOST_FLIPS, "no flip reached a load"
+                wire.times += 1
+        self.traffic.counts["bytes flipped"] += wire.flipped
+        self.traffic.counts["damage noticed"] += self.noticed() - before
 
-    def count_noticed(self):
-        """Some flips hit a packet that is sent twice or a load that is cancelled, but not all."""
-        counts = self.traffic.counts
+    def outlast_loads(self, what):
+        hit = self.traffic.in_flight()
+        self.traffic.until(lambda: all(one.over for one in hit), what)
+
+    def noticed(self):
         logs = "".join(node.sidecar.log() for node in self.nodes)
-        counts["damage noticed"] = logs.count("a range did not match its checksum")
-        assert counts["damage noticed"] or counts["bytes flipped"] < 8, "no flip reached a load"
+        return logs.count("a range did not match its checksum")

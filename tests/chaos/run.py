@@ -235,7 +235,6 @@ class Run:
         for kind in BREAKS:
             hit = self.traffic.counts[f"connections {kind.split()[0]}"]
             assert hit or self.faults[kind] < 4, f"{kind} hit none; ss -K needs INET_DIAG_DESTROY"
-        self.paths.count_noticed()
         return {
             "seconds": time.monotonic() - start,
             "faults": self.faults,

@@ -55,11 +55,12 @@ class Wire:
     """Lies between a host and one of its switches for the length of a ``with`` block.
 
     ``find`` is given each frame that the host sends, and returns the place to change, or None.
+    It changes ``times`` frames, and more if that is raised.
     """
 
     def __init__(self, host, link, find, times=1):
         self._switches, self._port = host.port(link)
-        self._link, self._find, self._times = link, find, times
+        self._link, self._find, self.times = link, find, times
         self.flipped, self._closed = 0, False
 
     def __enter__(self):
@@ -97,7 +98,7 @@ class Wire:
         while not self._closed:
             for end in select.select(self._ends, [], [], 0.02)[0]:
                 frame = bytearray(end.recv(1 << 17))
-                may_flip = end is host and self.flipped < self._times
+                may_flip = end is host and self.flipped < self.times
                 if may_flip and (at := self._find(frame)) is not None:
                     frame[at] ^= 1
                     self.flipped += 1

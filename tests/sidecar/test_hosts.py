@@ -63,6 +63,19 @@ def test_loads_are_prompt_after_every_idle_connection_died(cluster, route, fault
         assert handoff.released() == "loaded"
 
 
+def test_a_first_read_leaves_no_connection_half_made(cluster):
+    route = "nixl-reads"
+    far, near = cluster.network(2).hosts
+    producer = rank_on(cluster, far, route, "kv_producer", stall_timeout="20s")
+    consumer = rank_on(cluster, near, route, "kv_consumer", stall_timeout="20s")
+    # UCX's connections are then made one after another, and a short load needs only one of them.
+    near.shape("fabric", "tbf rate 10kbit burst 500 latency 5s")
+    load_one(producer, consumer, 1)
+    assert far.silence()
+    near.shape("fabric", "pfifo")
+    assert went_by(load_one(producer, consumer, 8000), route)
+
+
 @every_route
 @pytest.mark.parametrize("first", ["loads", "a release", "a running load"])
 def test_a_host_that_takes_a_vanished_ones_address_is_used_at_once(cluster, route, first):

@@ -31,6 +31,9 @@ use crate::{
 
 const GREETING_CHECK: Duration = Duration::from_millis(100);
 
+/// A transfer's address at the peer, its address here, and its bytes.
+type Ends = (u64, usize, u64);
+
 /// The way to the agent's thread. Its senders bound it: one transfer for each slot, and two
 /// commands for each remote.
 #[derive(Clone)]
@@ -194,6 +197,7 @@ impl Agent {
         let mut remote = Remote {
             target,
             endpoint: Endpoint { fabric: Fabric::Unknown, number: 0 },
+            workers: self.workers,
             commands: self.commands.clone(),
             failed: AtomicBool::new(false),
         };
@@ -206,6 +210,7 @@ impl Agent {
 pub struct Remote {
     target: Arc<Target>,
     endpoint: Endpoint,
+    workers: u8,
     commands: Commands,
     failed: AtomicBool,
 }
@@ -217,6 +222,11 @@ impl Remote {
 
     pub fn slots(&self) -> &SlotTable {
         &self.target.slots
+    }
+
+    /// Whether transfers to the peer are spread over more than one connection.
+    pub fn has_several_connections(&self) -> bool {
+        self.workers > 1
     }
 
     /// Whether its endpoint has broken. Connect again for a new one.
@@ -233,15 +243,27 @@ impl Remote {
         bytes: u64,
         guard: Box<dyn Send>,
     ) -> Result<(), TransferError> {
+        self.post(self.ends(theirs, ours, bytes)?, None, guard).await
+    }
+
+    /// Reads one byte into our slot over each connection in turn.
+    pub async fn try_each_connection(&self, ours: &Slot) -> Result<(), TransferError> {
+        let ends = self.ends(SlotId(0), ours, 1)?;
+        for worker in 0..self.workers {
+            self.post(ends, Some(worker), Box::new(ours.begin_read())).await?;
+        }
+        Ok(())
+    }
+
+    fn ends(&self, theirs: SlotId, ours: &Slot, bytes: u64) -> Result<Ends, TransferError> {
         let theirs = (slots::address(self.slots(), theirs, bytes))
             .ok_or_else(|| Reason::TransportError.because("the peer named a slot that it lacks"))?;
-        let ours = ours.memory().locate(&ours.run(bytes)?)?;
-        self.post((theirs, ours, bytes), None, guard).await
+        Ok((theirs, ours.memory().locate(&ours.run(bytes)?)?, bytes))
     }
 
     async fn post(
         &self,
-        (theirs, ours, bytes): (u64, usize, u64),
+        (theirs, ours, bytes): Ends,
         worker: Option<u8>,
         guard: Box<dyn Send>,
     ) -> Result<(), TransferError> {

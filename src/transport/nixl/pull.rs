@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use tokio::sync::OnceCell;
 
 use super::{
     agent::{Agent, Remote},
@@ -10,7 +11,7 @@ use super::{
 };
 use crate::{
     handoff::{Device, SidecarId, SlotId},
-    memory::Staging,
+    memory::{Slot, Staging},
     session::{Fabric, Method, Output, PathTraits, Step, TransferError},
     transport::{
         interface::{Endpoint, Incoming, Outgoing, Transfer, no_such_step},
@@ -28,18 +29,29 @@ pub(super) struct PullPath {
     /// The agent's.
     pub staging: Arc<Staging>,
     pub threads: DataThreads,
+    /// Set once each connection has carried a read.
+    pub proven: OnceCell<()>,
 }
 
 impl PullPath {
-    /// Reads one byte, since loading a peer's metadata succeeds whether or not the fabric reaches it.
+    /// Reads a little, since loading a peer's metadata succeeds whether or not the fabric reaches it.
     pub async fn verify(&self) -> Result<(), TransferError> {
         let held = Held::new(&self.threads);
         held.take(&self.staging.receive, self.producer).await?;
-        self.read(&held, SlotId(0), 1).await
+        self.prove(&*held.get()?).await
+    }
+
+    async fn prove(&self, slot: &Slot) -> Result<(), TransferError> {
+        self.proven.get_or_try_init(|| self.remote.try_each_connection(slot)).await.copied()
     }
 
     async fn read(&self, ours: &Held, theirs: SlotId, bytes: u64) -> Result<(), TransferError> {
         let slot = ours.get()?;
+        // A connection needs the network until it is made, even to shared memory. One that was left
+        // half made when the network lost it would hang later reads, on a path that seemed to work.
+        if self.remote.has_several_connections() {
+            self.prove(&slot).await?;
+        }
         // A read that is given up may yet land, so it keeps our slot until it cannot.
         self.remote.transfer(theirs, &slot, bytes, Box::new(slot.begin_read())).await
     }

@@ -230,6 +230,7 @@ impl Nixl {
             device: agent.device().clone(),
             staging: agent.staging().clone(),
             threads,
+            proven: Default::default(),
         };
         if to.verify || to.ahead.is_some() {
             path.verify().await.map_err(|error| match error {

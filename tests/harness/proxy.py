@@ -57,10 +57,9 @@ class Proxy:
         #: Sockets that are no longer served, and stay open until the end.
         self._abandoned = []
         self._refusing = self._closed = False
-        self.passed = {"control": 0, "data": 0, "requests": 0}
+        self._passed = {"control": 0, "data": 0, "requests": 0}
         self.connections = 0
-        #: How many bytes have been changed.
-        self.flipped = 0
+        self._flipped = 0
         self._carried, self._flip = dict.fromkeys(LANES, 0), None
         #: Set it to a bytearray to keep all that passes.
         self.heard = None
@@ -81,6 +80,20 @@ class Proxy:
             for kind, budget in (("control", control), ("data", data), ("requests", requests)):
                 if budget is not None:
                     self._budget[kind] = budget
+
+    # Bytes are counted after they are sent, so a count is read under the lock. Otherwise a test
+    # that has seen their effect could find them not yet counted.
+    @property
+    def passed(self):
+        """The bytes that have passed, by the names of `allow`."""
+        with self._lock:
+            return dict(self._passed)
+
+    @property
+    def flipped(self):
+        """How many bytes have been changed."""
+        with self._lock:
+            return self._flipped
 
     def carried(self):
         """The bytes that each of `LANES` has passed."""
@@ -283,9 +296,9 @@ class Proxy:
             return
         flow.so_far += count
         self._budget[flow.kind] -= count
-        self.passed[flow.kind] += count
+        self._passed[flow.kind] += count
         self._carried[flow.lane] += count
         if self._flip and self._carried[self._flip[0]] > self._flip[1]:
-            self._flip, self.flipped = None, self.flipped + 1
+            self._flip, self._flipped = None, self._flipped + 1
         if self.heard is not None:
             self.heard.extend(data[:count])

@@ -10,6 +10,7 @@ import struct
 import sys
 import termios
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
 
 #: The `tcp` transport's chunks are at least 512 KiB, and it scatters at least every 256 KiB.
@@ -61,8 +62,8 @@ class Proxy:
         self.connections = 0
         self._flipped = 0
         self._carried, self._flip = dict.fromkeys(LANES, 0), None
-        #: Set it to a bytearray to keep all that passes.
-        self.heard = None
+        #: What each flow has passed since `record`.
+        self._recorded = None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -99,6 +100,16 @@ class Proxy:
         """The bytes that each of `LANES` has passed."""
         with self._lock:
             return dict(self._carried)
+
+    def record(self):
+        """Keeps all that passes from now on, for `heard`."""
+        with self._lock:
+            self._recorded = defaultdict(bytearray)
+
+    def heard(self, text):
+        """Whether these bytes have passed, in one direction of one connection."""
+        with self._lock:
+            return any(text in stream for stream in self._recorded.values())
 
     def flip(self, lane, after, mask=1):
         """Changes one byte of one of `LANES`, once that many more have passed there."""
@@ -300,5 +311,5 @@ class Proxy:
         self._carried[flow.lane] += count
         if self._flip and self._carried[self._flip[0]] > self._flip[1]:
             self._flip, self._flipped = None, self._flipped + 1
-        if self.heard is not None:
-            self.heard.extend(data[:count])
+        if self._recorded is not None:
+            self._recorded[flow].extend(data[:count])

@@ -53,11 +53,11 @@ def test_pages_arrive_exact_under_tls(cluster, ours, transport, cell_bytes):
 def test_tls_hides_pages_and_control_messages_from_the_path(cluster, ours, tls):
     producer, consumer = between(cluster, *(ours.issue() if tls else {} for _ in range(2)))
     proxy = cluster.proxy(producer.sidecar)
-    proxy.heard = bytearray()
+    proxy.record()
     handoff = Handoff(producer, consumer, 64, address=proxy.address).offer()
     assert handoff.load().result(30).status == "loaded"
     for secret in (producer.engine_id.encode(), handoff.expected[0, 0, 0].tobytes()):
-        assert (secret in proxy.heard) != tls
+        assert proxy.heard(secret) != tls
 
 
 def test_a_tls_stream_that_breaks_keeps_its_intact_prefix(cluster, ours):

@@ -259,13 +259,13 @@ def test_no_token_id_or_context_crosses_the_network(cluster):
     (source, asker), token_ids = engines(cluster), [0x1122334455667788] * 64
     source.serve(token_ids, b"secret salt")
     proxy = cluster.proxy(source.sidecar)
-    proxy.heard = bytearray()
+    proxy.record()
     named = [kvferry.new_source(source.name, [proxy.address])]
     asker.sees(token_ids, named, context=b"secret salt")
     assert asker.fetch(token_ids, named, b"secret salt").valid_tokens == 64
-    assert source.name.encode() in proxy.heard
-    assert b"secret salt" not in proxy.heard
-    assert token_ids[0].to_bytes(8, "little") not in proxy.heard
+    assert proxy.heard(source.name.encode())
+    assert not proxy.heard(b"secret salt")
+    assert not proxy.heard(token_ids[0].to_bytes(8, "little"))
 
 
 def test_a_restarted_sidecar_has_forgotten_the_shares_and_takes_new_ones(cluster):

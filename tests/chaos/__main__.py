@@ -64,6 +64,7 @@ def start(folder, route, mix, *arguments):
         return subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *ISOLATE, *command],
             env=env,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
         )
@@ -114,12 +115,17 @@ def main():
     print(f"seed {options.seed}; the logs are in {folder}, and stay if the run fails", flush=True)
     failed = False
     for mix in mixes:
-        runs = {
-            name: start(folder, name, mix, each, options.seed, options.stall) for name in routes
-        }
+        runs = {}
+        # Clusters start one at a time, while the others rest. Behind their traffic on two cores,
+        # a first NIXL connection can wait longer than the stall timeout for the processor.
+        for route in routes:
+            runs[route] = start(folder, route, mix, each, options.seed, options.stall)
+            runs[route].stdout.readline()
+        for run in runs.values():
+            run.stdin.close()
         for route, run in runs.items():
-            report, _ = run.communicate()
-            if run.returncode == 0:
+            report = run.stdout.read()
+            if run.wait() == 0:
                 show(f"{route}, {mix}", json.loads(report))
             else:
                 failed = True

@@ -1,6 +1,7 @@
 """One chaos run on one route: three nodes, each a sidecar with a producer and a consumer.
 
-It prints its report as JSON, or fails at the first broken promise.
+It prints a line once every lane has loaded, and begins its faults when its input ends. Then it
+prints its report as JSON, or fails at the first broken promise.
 """
 
 import json
@@ -216,15 +217,17 @@ class Run:
         self.footprints.append({"faults": self.faults.total(), "sidecars": footprints})
         first, now = self.footprints[0]["sidecars"][SURVIVOR], footprints[SURVIVOR]
         assert now["descriptors"] <= first["descriptors"] + SPARE_DESCRIPTORS, self.footprints
-        traffic.flowing = True
+
+    def warm_up(self):
+        self.wait_attached()
+        self.checkpoint()
 
     def run(self, faults):
         start, deck = time.monotonic(), []
-        self.wait_attached()
-        self.checkpoint()
         while (done := self.faults.total()) < faults:
             if done >= self.footprints[-1]["faults"] + CHECKPOINT_EVERY:
                 self.checkpoint()
+            self.traffic.flowing = True
             time.sleep(self.rng.uniform(0.05, 0.25))
             if not deck:
                 deck = [(k, style) for k in self.kinds for style in self.styles]
@@ -247,6 +250,9 @@ class Run:
 def main(folder, route, mix, faults, seed, stall):
     run = Run(folder, route, int(seed), float(stall), mix)
     try:
+        run.warm_up()
+        print(flush=True)
+        sys.stdin.read()
         print(json.dumps(run.run(int(faults))), flush=True)
     except BaseException:
         # An engine that has died makes the next fault fail, which would hide the cause.

@@ -6,6 +6,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use nix::unistd::Group;
 
 use crate::handoff::{Address, NameError};
 
@@ -78,13 +79,14 @@ pub fn permissions(text: &str) -> Result<Permissions, String> {
 
 /// A group's number or name.
 pub fn group(text: &str) -> Result<u32, String> {
-    let by_name = || {
-        let groups = std::fs::read_to_string("/etc/group").ok()?;
-        let line = groups.lines().find(|line| line.split(':').next() == Some(text))?;
-        line.split(':').nth(2)?.parse().ok()
-    };
-    (text.parse().ok().or_else(by_name))
-        .ok_or_else(|| "write a group's number, or a name from /etc/group".into())
+    if let Ok(number) = text.parse() {
+        return Ok(number);
+    }
+    match Group::from_name(text) {
+        Ok(Some(group)) => Ok(group.gid.as_raw()),
+        Ok(None) => Err("write a group's number, or a name that `getent group` knows".into()),
+        Err(error) => Err(format!("cannot look the name up ({error}); write the group's number")),
+    }
 }
 
 /// A file's text, whichever editor or shell saved it. Bytes that are not text become U+FFFD.

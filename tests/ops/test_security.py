@@ -1,6 +1,7 @@
 """Only peers that pass every check get bytes, and ranks reach only what is theirs."""
 
 import contextlib
+import grp
 import os
 import shutil
 import socket
@@ -171,13 +172,19 @@ def test_the_peer_port_has_no_worker_or_admin_call(cluster):
 
 def test_both_sockets_get_the_permissions_asked_for(cluster):
     group = 4242 if os.geteuid() == 0 else os.getgid()
+    named = grp.getgrnam("daemon") if os.geteuid() == 0 else grp.getgrgid(os.getgid())
     for options, expected in [
         ({}, (0o660, os.getegid())),
         ({"socket_mode": "600", "socket_group": group}, (0o600, group)),
+        ({"socket_group": named.gr_name}, (0o660, named.gr_gid)),
     ]:
         path = cluster.sidecar(transport="tcp", **options).socket
         for found in map(os.stat, (path, f"{path}.mem")):
             assert (stat.S_IMODE(found.st_mode), found.st_gid) == expected
+
+
+def test_an_unknown_group_stops_the_start(cluster):
+    assert "getent group" in cluster.sidecar(start=False, socket_group="no-such-group").refusal()
 
 
 def test_a_rank_cannot_touch_another_engines_leases_or_loads(cluster):

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     handoff::{EngineId, Failure, Reason},
     node::{Caller, METRICS, Node, Refusal},
-    session::{self, Reply, ToProducer, TransferError},
+    session::{self, Reply, TransferError},
     transport::{descriptors, go_first, keep_alive, tls},
     wire::{
         self, Unreadable, http2, pb,
@@ -107,17 +107,13 @@ impl pb::peer_server::Peer for Service {
         request: Request<Streaming<pb::ConsumerMessage>>,
     ) -> tonic::Result<Response<Self::SessionStream>> {
         let caller = request.extensions().get().cloned().unwrap_or_default();
-        // A consumer that opens with a resume sends a CRC with every message.
-        let inbound = request.into_inner().scan(false, |checked, message| {
-            let envelope = match message {
-                Ok(message) => wire::to_producer(message, *checked),
-                Err(status) if status.code() == Code::DataLoss => Err(Unreadable::Damaged),
-                Err(_) => return ready(None),
-            };
-            if let Ok(Some(ToProducer::Open(opening))) = envelope.as_ref().map(|e| &e.message) {
-                *checked |= opening.resume.is_some();
-            }
-            ready(Some(envelope))
+        let inbound = request.into_inner().scan((), |(), message| {
+            ready(match message {
+                Ok(message) => Some(message.try_into().map_err(Unreadable::Malformed)),
+                Err(status) => {
+                    (status.code() == Code::DataLoss).then_some(Err(Unreadable::Damaged))
+                }
+            })
         });
         let outbound = ReceiverStream::new(self.0.serve_session(inbound, caller));
         Ok(Response::new(outbound.map(|envelope| Ok(envelope.into())).boxed()))

@@ -31,7 +31,7 @@ pub(super) enum Connection {
 /// Why a call, or a stream, gave no answer.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CallError {
-    /// The peer speaks another version, or lacks the call.
+    /// The peer speaks another version.
     #[error("{0}")]
     Refused(Failure),
     /// The connection has broken, or has damaged a message.
@@ -47,9 +47,6 @@ impl From<Status> for CallError {
         }
         match status.code() {
             Code::FailedPrecondition => Self::Refused(Reason::Incompatible.because(message)),
-            Code::Unimplemented => Self::Refused(
-                Reason::Incompatible.because("the other sidecar is too old for reuse; upgrade it"),
-            ),
             _ => Self::Broken(message.into()),
         }
     }
@@ -116,11 +113,10 @@ impl Connection {
         }
     }
 
-    /// Opens a stream of a session. With `checked`, a message that has no CRC counts as damaged.
+    /// Opens a stream of a session.
     pub async fn stream(
         self,
         outbound: mpsc::Receiver<Envelope<ToProducer>>,
-        checked: bool,
     ) -> Result<BoxStream<'static, Result<Envelope<ToConsumer>, CallError>>, CallError> {
         let outbound = ReceiverStream::new(outbound);
         let mut client = match self {
@@ -131,10 +127,6 @@ impl Connection {
             }
         };
         let inbound = client.session(outbound.map(pb::ConsumerMessage::from)).await?.into_inner();
-        let convert = move |message: tonic::Result<pb::ProducerMessage>| {
-            let damaged = || Status::data_loss("a message has lost its CRC").into();
-            wire::to_consumer(message?, checked).ok_or_else(damaged)
-        };
-        Ok(inbound.map(convert).boxed())
+        Ok(inbound.map(|message| Ok(message?.into())).boxed())
     }
 }

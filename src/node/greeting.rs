@@ -10,7 +10,7 @@ use crate::{
     session::{Greeting, consumer::DialError},
     transport::{Dialler, go_first},
     wire::{
-        self, Unreadable,
+        self,
         http2::Channel,
         pb::{self, peer_client::PeerClient},
     },
@@ -55,10 +55,7 @@ pub(super) async fn connect(
         _ = &mut ended => return Err(not_answering(&"it closed the connection")),
     };
     let hello = hello.map_err(|status| not_answering(&status.message()))?.into_inner();
-    let greeting = wire::greeting(&hello).map_err(|error| match error {
-        Unreadable::Damaged => not_answering(&error),
-        Unreadable::Malformed(failure) => DialError::Forbidden(failure),
-    })?;
+    let greeting = wire::greeting(&hello).map_err(DialError::Forbidden)?;
     Ok(Greeted { client, hello, greeting, ended, _open: open })
 }
 

@@ -116,8 +116,8 @@ impl Links {
                     }
                 })
             }
-            PeerAction::OpenStream { connection, stream, checked } => {
-                self.open_stream(connection, stream, checked, reporter);
+            PeerAction::OpenStream(connection, stream) => {
+                self.open_stream(connection, stream, reporter);
             }
             PeerAction::Send(id, envelope) => {
                 // A stream that takes no more has ended, and its task reports that.
@@ -168,17 +168,11 @@ impl Links {
     {
         let Some(answer) = self.connection(id).map(call) else { return };
         self.wiring.control.spawn(async move {
-            reporter.report(answer.await.unwrap_or_else(|why| Event::Broke(id, why.to_string())));
+            reporter.report(answer.await.unwrap_or_else(|why| broke(id, &why.to_string())));
         });
     }
 
-    fn open_stream(
-        &mut self,
-        connection: ConnectionId,
-        id: StreamId,
-        checked: bool,
-        reporter: impl Reporter,
-    ) {
+    fn open_stream(&mut self, connection: ConnectionId, id: StreamId, reporter: impl Reporter) {
         let Some(connection) = self.connection(connection) else { return };
         let (outbound, to_send) = mpsc::channel(STREAM_QUEUE);
         let (wanted, unwanted) = oneshot::channel();
@@ -186,7 +180,7 @@ impl Links {
         let stall = self.wiring.settings.stall();
         self.wiring.control.spawn(async move {
             let listen = async {
-                let mut inbound = connection.stream(to_send, checked).await?;
+                let mut inbound = connection.stream(to_send).await?;
                 while let Some(envelope) = inbound.next().await {
                     reporter.report(Event::Received(id, envelope?));
                 }
@@ -197,13 +191,15 @@ impl Links {
                 unwanted.await.ok();
                 sleep(stall).await;
             };
-            let why = tokio::select! {
-                result = listen => result.err().map(|error| error.to_string()),
-                () = linger => None,
-            };
+            tokio::select! {
+                result = listen => if let Err(why) = result {
+                    tracing::debug!("a session's stream broke: {:?}", why.to_string());
+                },
+                () = linger => {}
+            }
             reporter.report_with(|links| {
                 links.streams.remove(&id);
-                Some(Event::StreamEnded(id, why.unwrap_or_else(|| "it ended the session".into())))
+                Some(Event::StreamEnded(id))
             });
         });
     }
@@ -227,20 +223,14 @@ impl Links {
     }
 
     fn begin(&mut self, order: FetchOrder, reporter: impl Reporter) {
-        let FetchOrder { load, path, secret, fetch, plan, resumes, is_urgent } = order;
+        let FetchOrder { load, path, secret, fetch, plan, is_urgent } = order;
         let Some((endpoint, method)) = self.endpoint(path) else { return };
         let Some((loan, staging)) = self.pages.get(&load).cloned() else { return };
         let id = fetch.id;
         let progress = move |progress| reporter.report(Event::Progressed(id, progress));
         let sink = Arc::new(Sink::new(memory::Stream { loan, plan }, progress));
-        let transfer = endpoint.fetch(Incoming {
-            secret,
-            fetch,
-            resumes,
-            is_urgent,
-            sink: sink.clone(),
-            staging,
-        });
+        let transfer =
+            endpoint.fetch(Incoming { secret, fetch, is_urgent, sink: sink.clone(), staging });
         let is_bulk = !is_urgent && matches!(method, Method::Copy | Method::Stream);
         self.fetches.insert(id, Running { transfer, sink, is_bulk, step: None });
     }
@@ -282,7 +272,7 @@ async fn dial(
         Ok(greeted) => {
             connected(Connection::Remote(greeted.client), greeted.greeting);
             let why = greeted.ended.await.err().map(|error| error.to_string());
-            reporter.report(Event::Broke(id, why.unwrap_or_else(|| "it hung up".into())));
+            reporter.report(broke(id, why.as_deref().unwrap_or("it hung up")));
         }
     }
 }
@@ -338,4 +328,10 @@ pub(super) async fn connect(
         }
     }
     Ok(endpoint)
+}
+
+/// Sessions resume whatever broke their connection, so only the log needs the cause.
+fn broke(id: ConnectionId, why: &str) -> Event {
+    tracing::debug!("a control connection broke: {why:?}");
+    Event::Broke(id)
 }

@@ -444,10 +444,8 @@ async fn listen(
 /// A consumer's word on where it listens counts only if its connection comes from there. Otherwise a
 /// refusal at that address, which may be our own loopback or a NAT, would prove nothing about it.
 fn trusted(mut opening: Opening, caller: &Caller) -> Opening {
-    if let Some(resume) = &mut opening.resume {
-        let from = caller.address.map(|address| address.to_canonical());
-        resume.address = resume.address.filter(|address| Some(address.ip().to_canonical()) == from);
-    }
+    let from = caller.address.map(|address| address.to_canonical());
+    opening.resume.address.take_if(|address| Some(address.ip().to_canonical()) != from);
     opening
 }
 

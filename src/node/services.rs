@@ -54,8 +54,7 @@ impl Services {
         let history = History::new(settings.slow_load);
         let own_greeting = Greeting {
             sidecar,
-            resumes: true,
-            checksums: Some(settings.checksums),
+            checksums: settings.checksums,
             addresses: settings.addresses().cloned().collect(),
             roster: Roster::default(),
         };

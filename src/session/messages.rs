@@ -43,7 +43,7 @@ pub struct Envelope<M> {
     pub sent: u64,
     /// The last sequence number that the sender has received.
     pub ack: u64,
-    /// A bare acknowledgement has none, and neither has a message of a later version.
+    /// A bare acknowledgement has none.
     pub message: Option<M>,
 }
 
@@ -128,8 +128,7 @@ pub struct Opening {
     pub heartbeat: Duration,
     /// The consumer's, for logs.
     pub request_id: Arc<str>,
-    /// Without it, the session ends with its stream.
-    pub resume: Option<Resume>,
+    pub resume: Resume,
     /// Set for a fetch of a shared prefix, whose ticket is made up and has no lease.
     pub chain: Option<Arc<Chain>>,
     /// Where the loading rank shares its own blocks, if it has reuse.
@@ -138,6 +137,7 @@ pub struct Opening {
     pub secret: Option<Secret>,
 }
 
+/// What lets a session outlive its stream.
 #[derive(Clone, Copy, Debug)]
 pub struct Resume {
     pub session: SessionId,
@@ -302,10 +302,7 @@ pub enum Checksums {
 #[derive(Clone, Debug)]
 pub struct Greeting {
     pub sidecar: SidecarId,
-    /// Whether its sessions outlive their streams.
-    pub resumes: bool,
-    /// `None` if it cannot compute any.
-    pub checksums: Option<Checksums>,
+    pub checksums: Checksums,
     /// All that it advertises. Tickets name the first.
     pub addresses: Vec<Address>,
     /// The ranks of the engine that it was asked about.

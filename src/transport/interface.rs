@@ -144,8 +144,6 @@ pub struct Destination {
 pub struct Incoming {
     pub secret: Secret,
     pub fetch: Fetch,
-    /// Whether the producer can resume, and so knows every message of today's protocol.
-    pub resumes: bool,
     /// Whether it is short, and should queue behind nothing. It then runs on a control thread.
     pub is_urgent: bool,
     pub sink: Arc<Sink>,
@@ -177,8 +175,6 @@ pub trait Grants: Send + Sync {
 pub struct DataRequest {
     pub secret: Secret,
     pub fetch: Fetch,
-    /// Whether the producer is to say so while the answer waits for a slot.
-    pub keep_alive: bool,
 }
 
 /// The encoding of a [`DataRequest`], which belongs to `wire`.

@@ -1,9 +1,9 @@
 //! The encoding of the peer protocol's messages, each of which begins with a CRC-32 of the rest.
 //!
-//! The CRC is an ordinary field, so a peer that knows nothing of it passes over it. It comes first,
-//! so that a message whose length has been damaged cannot lose it.
+//! The CRC is encoded as a field, so that any protobuf decoder passes over it. It comes first, so
+//! that a message whose length has been damaged cannot lose it.
 
-use std::marker::PhantomData;
+use std::{any::Any, marker::PhantomData};
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
@@ -12,13 +12,22 @@ use tonic::{
     codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
 };
 
+use super::{PEER_VERSION, pb, pb::consumer_message::Message as FromConsumer};
+
 /// Field 1000, as a `fixed32`.
 const TAG: [u8; 2] = [0xc5, 0x3e];
 
-/// A message does not match its CRC, or is not protobuf.
 #[derive(Debug, thiserror::Error)]
-#[error("a message was damaged on its way")]
-pub struct Damaged;
+pub enum Damaged {
+    /// It does not match its CRC, or is not protobuf.
+    #[error("a message was damaged on its way")]
+    Changed,
+    #[error(
+        "a message has no CRC: it was damaged on its way, or its sender does not speak version \
+         {PEER_VERSION} of the peer protocol and needs an upgrade"
+    )]
+    NoCrc,
+}
 
 pub(super) fn encode(message: &impl Message, out: &mut impl BufMut) {
     let body = message.encode_to_vec();
@@ -27,12 +36,31 @@ pub(super) fn encode(message: &impl Message, out: &mut impl BufMut) {
     out.put_slice(&body);
 }
 
-pub(super) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Damaged> {
+pub(super) fn decode<M: Message + Default + 'static>(bytes: Bytes) -> Result<M, Damaged> {
     let checked = bytes.strip_prefix(&TAG).and_then(<[u8]>::split_first_chunk);
-    if checked.is_some_and(|(crc, body)| u32::from_le_bytes(*crc) != crc32fast::hash(body)) {
-        return Err(Damaged);
+    match checked {
+        Some((crc, body)) if u32::from_le_bytes(*crc) == crc32fast::hash(body) => {
+            M::decode(bytes.slice_ref(body)).map_err(|_| Damaged::Changed)
+        }
+        Some(_) => Err(Damaged::Changed),
+        None => {
+            M::decode(bytes).ok().filter(|message| is_first_word(message)).ok_or(Damaged::NoCrc)
+        }
     }
-    M::decode(bytes).map_err(|_| Damaged)
+}
+
+/// Whether a message only asks who answers, or shows its sender to be of another version. These are
+/// read without a CRC, so that any two sidecars can refuse each other by name.
+fn is_first_word(message: &dyn Any) -> bool {
+    let version = match message.downcast_ref() {
+        Some(pb::ConsumerMessage { message: Some(FromConsumer::Open(open)), .. }) => {
+            open.ticket.as_ref().map(|ticket| ticket.version)
+        }
+        _ => message.downcast_ref().map(|hello: &pb::HelloReply| hello.version),
+    };
+    // A version of 0 is what a message that has been cut short decodes to.
+    let is_other = version.is_some_and(|version| version != 0 && version != PEER_VERSION);
+    is_other || message.is::<pb::HelloRequest>()
 }
 
 /// Sends `T` and receives `U`. A damaged message ends its stream with `DATA_LOSS`.
@@ -73,7 +101,7 @@ impl<T: Message, U> Encoder for CheckedCodec<T, U> {
     }
 }
 
-impl<T, U: Message + Default> Decoder for CheckedCodec<T, U> {
+impl<T, U: Message + Default + 'static> Decoder for CheckedCodec<T, U> {
     type Item = U;
     type Error = Status;
 

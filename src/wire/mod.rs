@@ -31,5 +31,3 @@ pub use peer::{
 };
 #[doc(hidden)]
 pub use reuse::{matched, prompt, query, shared_blocks};
-#[doc(hidden)]
-pub use session::{to_consumer, to_producer};

@@ -19,7 +19,7 @@ use crate::{
     transport::{DataRequest, RequestCodec},
 };
 
-pub const PEER_VERSION: u32 = 2;
+pub const PEER_VERSION: u32 = 3;
 
 /// Why a peer's message cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +67,7 @@ impl TryFrom<Option<pb::TicketKey>> for Key {
 }
 
 pub fn hello(greeting: &Greeting, support: Support, ready: bool) -> pb::HelloReply {
-    let checksum = greeting.checksums.and_then(|setting| setting.to_possible_value());
+    let checksum = greeting.checksums.to_possible_value();
     pb::HelloReply {
         version: PEER_VERSION,
         release: env!("CARGO_PKG_VERSION").into(),
@@ -77,32 +77,25 @@ pub fn hello(greeting: &Greeting, support: Support, ready: bool) -> pb::HelloRep
         nixl: support.nixl,
         libfabric: support.libfabric,
         rdma_only: support.rdma_only,
-        resumes: greeting.resumes,
         checksum: checksum.map(|value| value.get_name().into()).unwrap_or_default(),
         addresses: greeting.addresses.iter().map(ToString::to_string).collect(),
         engine: (!greeting.roster.0.is_empty()).then(|| (&greeting.roster).into()),
-        crc: None,
     }
 }
 
-pub fn greeting(hello: &pb::HelloReply) -> Result<Greeting, Unreadable> {
-    if hello.crc.is_none() && (hello.resumes || hello.version == 0) {
-        return Err(Unreadable::Damaged);
-    }
+pub fn greeting(hello: &pb::HelloReply) -> Result<Greeting, Failure> {
     if hello.version != PEER_VERSION {
-        return Err(Unreadable::Malformed(Reason::Incompatible.because(format!(
+        return Err(Reason::Incompatible.because(format!(
             "the peer protocol version differs: the producer's sidecar speaks {} and the \
              consumer's speaks {PEER_VERSION}; upgrade the older one",
             hello.version
-        ))));
+        )));
     }
-    // A setting of a later version is taken for the default.
-    let setting = || Checksums::from_str(&hello.checksum, false).unwrap_or(Checksums::Auto);
     let addresses = hello.addresses.iter().take(limits::ADDRESSES);
     Ok(Greeting {
         sidecar: SidecarId(hello.sidecar),
-        resumes: hello.resumes,
-        checksums: (!hello.checksum.is_empty()).then(setting),
+        checksums: Checksums::from_str(&hello.checksum, false)
+            .map_err(|_| malformed("its --checksum"))?,
         addresses: addresses.filter_map(|address| address.parse().ok()).collect(),
         // A roster is only a hint. If it cannot be understood, the session will say why.
         roster: hello.engine.clone().and_then(|engine| roster(engine).ok()).unwrap_or_default(),
@@ -229,11 +222,8 @@ pub const REQUEST_CODEC: RequestCodec =
     RequestCodec { encode: encode_request, decode: decode_request };
 
 fn encode_request(request: &DataRequest) -> Bytes {
-    let message = pb::Fetch {
-        session: Bytes::copy_from_slice(&request.secret.0),
-        keep_alive: request.keep_alive,
-        ..(&request.fetch).into()
-    };
+    let message =
+        pb::Fetch { session: Bytes::copy_from_slice(&request.secret.0), ..(&request.fetch).into() };
     let mut bytes = BytesMut::new();
     codec::encode(&message, &mut bytes);
     bytes.freeze()
@@ -241,12 +231,7 @@ fn encode_request(request: &DataRequest) -> Bytes {
 
 fn decode_request(bytes: Bytes) -> Result<DataRequest, TransferError> {
     let message: pb::Fetch = codec::decode(bytes).map_err(|_| TransferError::Damaged)?;
-    if message.crc.is_none() && (message.keep_alive || message.checksum || message.early.is_some())
-    {
-        return Err(TransferError::Damaged);
-    }
-    let keep_alive = message.keep_alive;
-    Ok(DataRequest { secret: secret(&message.session)?, fetch: fetch(&message)?, keep_alive })
+    Ok(DataRequest { secret: secret(&message.session)?, fetch: fetch(&message)? })
 }
 
 impl From<&SlotTable> for pb::SlotsReply {

@@ -31,7 +31,7 @@ impl Seconds {
 
 impl pb::Outcome {
     /// The time spent in `connect`, `wait_for_offer`, `queue` and `transfer`. All are zero if the
-    /// sidecar was lost, or is too old to say.
+    /// sidecar was lost.
     pub fn seconds(&self) -> BTreeMap<&'static str, f64> {
         let pb::Nanoseconds { connect, wait_for_offer, queue, transfer } =
             self.nanoseconds.unwrap_or_default();

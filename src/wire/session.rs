@@ -9,7 +9,7 @@ use super::{
     pb::{
         self, consumer_message::Message as FromConsumer, producer_message::Message as FromProducer,
     },
-    peer::{Unreadable, fetch, malformed, secret, slots},
+    peer::{fetch, malformed, secret, slots},
     reuse::chain,
     roster::roster,
 };
@@ -36,38 +36,34 @@ impl From<Envelope<ToProducer>> for pb::ConsumerMessage {
             ToProducer::Done => FromConsumer::Done(true),
             ToProducer::GiveUp => FromConsumer::GiveUp(true),
         });
-        Self { message, sequence, sent, ack, crc: None }
+        Self { message, sequence, sent, ack }
     }
 }
 
-/// With `checked`, the consumer is known to send a CRC with every message.
-pub fn to_producer(
-    message: pb::ConsumerMessage,
-    checked: bool,
-) -> Result<Envelope<ToProducer>, Unreadable> {
-    let pb::ConsumerMessage { message, sequence, sent, ack, crc } = message;
-    let resumes = matches!(&message, Some(FromConsumer::Open(open)) if open.resume.is_some());
-    if (checked || resumes) && crc.is_none() {
-        return Err(Unreadable::Damaged);
+impl TryFrom<pb::ConsumerMessage> for Envelope<ToProducer> {
+    type Error = Failure;
+
+    fn try_from(message: pb::ConsumerMessage) -> Result<Self, Failure> {
+        let pb::ConsumerMessage { message, sequence, sent, ack } = message;
+        let convert = |message| {
+            Ok::<_, Failure>(match message {
+                FromConsumer::Open(open) => ToProducer::Open(Box::new(opening(open)?)),
+                FromConsumer::Stage(asked) => ToProducer::Stage(fetch(&asked)?),
+                FromConsumer::Confirm(id) => ToProducer::Confirm(FetchId(id)),
+                FromConsumer::Push(push) => ToProducer::Push {
+                    fetch: fetch(&push.fetch.unwrap_or_default())?,
+                    inbox: slots(push.inbox.unwrap_or_default())?,
+                    slot: SlotId(push.slot),
+                },
+                FromConsumer::StillOpen(id) => ToProducer::StillOpen(FetchId(id)),
+                FromConsumer::Abandon(id) => ToProducer::Abandon(FetchId(id)),
+                FromConsumer::Renew(_) => ToProducer::Renew,
+                FromConsumer::Done(_) => ToProducer::Done,
+                FromConsumer::GiveUp(_) => ToProducer::GiveUp,
+            })
+        };
+        Ok(Self { sequence, sent, ack, message: message.map(convert).transpose()? })
     }
-    let convert = |message| {
-        Ok::<_, Failure>(match message {
-            FromConsumer::Open(open) => ToProducer::Open(Box::new(opening(open)?)),
-            FromConsumer::Stage(asked) => ToProducer::Stage(fetch(&asked)?),
-            FromConsumer::Confirm(id) => ToProducer::Confirm(FetchId(id)),
-            FromConsumer::Push(push) => ToProducer::Push {
-                fetch: fetch(&push.fetch.unwrap_or_default())?,
-                inbox: slots(push.inbox.unwrap_or_default())?,
-                slot: SlotId(push.slot),
-            },
-            FromConsumer::StillOpen(id) => ToProducer::StillOpen(FetchId(id)),
-            FromConsumer::Abandon(id) => ToProducer::Abandon(FetchId(id)),
-            FromConsumer::Renew(_) => ToProducer::Renew,
-            FromConsumer::Done(_) => ToProducer::Done,
-            FromConsumer::GiveUp(_) => ToProducer::GiveUp,
-        })
-    };
-    Ok(Envelope { sequence, sent, ack, message: message.map(convert).transpose()? })
 }
 
 impl From<Envelope<ToConsumer>> for pb::ProducerMessage {
@@ -107,41 +103,46 @@ impl From<Envelope<ToConsumer>> for pb::ProducerMessage {
     }
 }
 
-/// Returns `None` if it lacks the CRC that `checked` promises. An acceptance that cannot be
-/// understood becomes the session's failure.
-pub fn to_consumer(message: pb::ProducerMessage, checked: bool) -> Option<Envelope<ToConsumer>> {
-    let pb::ProducerMessage { message, checksum, no_engine, sequence, sent, ack, crc } = message;
-    let message = message.map(|message| match message {
-        FromProducer::Opened(accepted) => match opened(accepted) {
-            Ok(opened) => ToConsumer::Opened(Box::new(opened)),
-            Err(why) => {
-                let why = format!("the producer's pool cannot be understood: {why}");
-                ToConsumer::Failure { failure: Reason::Incompatible.because(why), no_engine: false }
+/// An acceptance that cannot be understood becomes the session's failure.
+impl From<pb::ProducerMessage> for Envelope<ToConsumer> {
+    fn from(message: pb::ProducerMessage) -> Self {
+        let pb::ProducerMessage { message, checksum, no_engine, sequence, sent, ack } = message;
+        let message = message.map(|message| match message {
+            FromProducer::Opened(accepted) => match opened(accepted) {
+                Ok(opened) => ToConsumer::Opened(Box::new(opened)),
+                Err(why) => {
+                    let why = format!("the producer's pool cannot be understood: {why}");
+                    ToConsumer::Failure {
+                        failure: Reason::Incompatible.because(why),
+                        no_engine: false,
+                    }
+                }
+            },
+            FromProducer::Ready(part) => ToConsumer::Ready(ready(part)),
+            FromProducer::Staged(pb::Staged { id, slot }) => {
+                ToConsumer::Staged { id: FetchId(id), slot: SlotId(slot), checksum }
             }
-        },
-        FromProducer::Ready(part) => ToConsumer::Ready(ready(part)),
-        FromProducer::Staged(pb::Staged { id, slot }) => {
-            ToConsumer::Staged { id: FetchId(id), slot: SlotId(slot), checksum }
-        }
-        FromProducer::Confirmed(pb::Confirmed { id, held }) => {
-            ToConsumer::Confirmed { id: FetchId(id), held }
-        }
-        FromProducer::Connected(id) => ToConsumer::Connected(FetchId(id)),
-        FromProducer::Queued(pb::Queued { id, waiting }) => {
-            ToConsumer::Queued { id: FetchId(id), waiting }
-        }
-        FromProducer::Pushed(id) => ToConsumer::Pushed { id: FetchId(id), checksum },
-        FromProducer::FetchFailed(pb::FetchFailed { id, failure }) => {
-            ToConsumer::FetchFailed { id: FetchId(id), failure: failure.unwrap_or_default().into() }
-        }
-        FromProducer::Declined(id) => ToConsumer::Declined(FetchId(id)),
-        FromProducer::Heartbeat(_) => ToConsumer::Heartbeat,
-        FromProducer::Failure(failure) => {
-            ToConsumer::Failure { failure: failure.into(), no_engine }
-        }
-        FromProducer::Closed(_) => ToConsumer::Closed,
-    });
-    (!checked || crc.is_some()).then_some(Envelope { sequence, sent, ack, message })
+            FromProducer::Confirmed(pb::Confirmed { id, held }) => {
+                ToConsumer::Confirmed { id: FetchId(id), held }
+            }
+            FromProducer::Connected(id) => ToConsumer::Connected(FetchId(id)),
+            FromProducer::Queued(pb::Queued { id, waiting }) => {
+                ToConsumer::Queued { id: FetchId(id), waiting }
+            }
+            FromProducer::Pushed(id) => ToConsumer::Pushed { id: FetchId(id), checksum },
+            FromProducer::FetchFailed(pb::FetchFailed { id, failure }) => ToConsumer::FetchFailed {
+                id: FetchId(id),
+                failure: failure.unwrap_or_default().into(),
+            },
+            FromProducer::Declined(id) => ToConsumer::Declined(FetchId(id)),
+            FromProducer::Heartbeat(_) => ToConsumer::Heartbeat,
+            FromProducer::Failure(failure) => {
+                ToConsumer::Failure { failure: failure.into(), no_engine }
+            }
+            FromProducer::Closed(_) => ToConsumer::Closed,
+        });
+        Self { sequence, sent, ack, message }
+    }
 }
 
 impl From<&Opening> for pb::Open {
@@ -167,7 +168,7 @@ impl From<&Opening> for pb::Open {
             sidecar: sidecar.0,
             heartbeat_ms: heartbeat.as_millis().try_into().unwrap_or(u32::MAX),
             request_id: request_id.to_string(),
-            resume: resume.map(|resume| pb::Resume {
+            resume: Some(pb::Resume {
                 session: resume.session.0,
                 stream: resume.stream,
                 producer: resume.producer.map(|producer| producer.0),
@@ -193,16 +194,20 @@ fn opening(open: pb::Open) -> Result<Opening, Failure> {
         sidecar: SidecarId(open.sidecar),
         heartbeat: Duration::from_millis(open.heartbeat_ms.into()),
         request_id: text_for_logs(&open.request_id).into(),
-        resume: open.resume.map(|resume| Resume {
-            session: SessionId(resume.session),
-            stream: resume.stream,
-            producer: resume.producer.map(SidecarId),
-            address: resume.address.parse().ok(),
-        }),
+        resume: open.resume.map(resume).ok_or_else(|| malformed("no session's number"))?,
         chain: open.chain.as_ref().map(chain).transpose()?,
         shares_at: open.shares_at.parse().ok(),
         secret: secret(&open.session).ok(),
     })
+}
+
+fn resume(resume: pb::Resume) -> Resume {
+    Resume {
+        session: SessionId(resume.session),
+        stream: resume.stream,
+        producer: resume.producer.map(SidecarId),
+        address: resume.address.parse().ok(),
+    }
 }
 
 impl From<&Opened> for pb::Opened {

@@ -308,8 +308,7 @@ impl World {
             PeerAction::Dial(id, ..) => {
                 let greeting = Greeting {
                     sidecar: PRODUCER,
-                    resumes: true,
-                    checksums: Some(Checksums::Auto),
+                    checksums: Checksums::Auto,
                     addresses: Vec::new(),
                     roster: Roster(vec![self.source.clone()]),
                 };
@@ -345,7 +344,7 @@ impl World {
                 self.fetches.remove(&fetch);
                 self.receive.give_back(fetch);
             }
-            PeerAction::OpenStream { .. } | PeerAction::CloseStream(_) | PeerAction::Notice(_) => {}
+            PeerAction::OpenStream(..) | PeerAction::CloseStream(_) | PeerAction::Notice(_) => {}
             other => panic!("nothing goes wrong in the model, yet the consumer does {other:?}"),
         }
     }

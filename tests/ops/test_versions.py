@@ -1,5 +1,8 @@
 """Ends that speak different protocol versions refuse each other by name."""
 
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
 import grpc
 import pytest
 
@@ -13,20 +16,61 @@ def test_a_client_of_another_version_is_refused(cluster, monkeypatch):
         cluster.attach(cluster.sidecar(transport="tcp"), "kv_producer")
 
 
-def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
-    def first_field(body):
-        return b"\x0a" + bytes([len(body)]) + body
+def first_field(body):
+    return b"\x0a" + bytes([len(body)]) + body
 
-    version, words = b"\x08\x63", "producer's sidecar speaks 2 and the consumer's speaks 99"
-    keyed, sidecar = first_field(version), cluster.sidecar(transport="tcp")
-    with grpc.insecure_channel(sidecar.address, [("grpc.enable_http_proxy", 0)]) as channel:
+
+def with_crc(body):
+    return b"\xc5\x3e" + zlib.crc32(body).to_bytes(4, "little") + body
+
+
+def connect(sidecar):
+    return grpc.insecure_channel(sidecar.address, [("grpc.enable_http_proxy", 0)])
+
+
+def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
+    version, words = b"\x08\x63", "producer's sidecar speaks 3 and the consumer's speaks 99"
+    keyed = first_field(version)
+    with connect(cluster.sidecar(transport="tcp")) as channel:
         for method, request in (("Renew", keyed), ("Release", keyed), ("Slots", version)):
-            with pytest.raises(grpc.RpcError) as error:
-                channel.unary_unary(f"/kvferry.v1.Peer/{method}")(request, timeout=30)
-            assert words in error.value.details()
+            call = channel.unary_unary(f"/kvferry.v1.Peer/{method}")
+            for sent, expected in ((with_crc(request), words), (request, "not speak version 3")):
+                with pytest.raises(grpc.RpcError) as error:
+                    call(sent, timeout=30)
+                assert expected in error.value.details()
         session = channel.stream_stream("/kvferry.v1.Peer/Session")
-        (answer,) = session(iter([first_field(keyed)]), timeout=30)
-        assert b"incompatible" in answer and words.encode() in answer
+        for opening in (with_crc(first_field(keyed)), first_field(keyed)):
+            (answer,) = session(iter([opening]), timeout=30)
+            assert b"incompatible" in answer and words.encode() in answer
+
+
+def test_a_call_of_this_version_counts_only_with_its_crc(cluster):
+    key = b"\x08\x03" + b"\x12\x01e" + b"\x1a\x10" + bytes(16)
+    with connect(cluster.sidecar(transport="tcp", lease_ttl="100ms")) as channel:
+        renew = channel.unary_unary("/kvferry.v1.Peer/Renew")
+        assert renew(with_crc(first_field(key)), timeout=30) == with_crc(bytes([8, 100]))
+        with pytest.raises(grpc.RpcError) as error:
+            renew(first_field(key), timeout=30)
+        assert error.value.code() == grpc.StatusCode.DATA_LOSS
+
+
+@pytest.mark.parametrize("hello", [b"\x08\x01", with_crc(b"\x08\x01")], ids=["bare", "checked"])
+def test_a_load_from_a_producer_of_another_version_names_both(cluster, hello):
+    greet = grpc.unary_unary_rpc_method_handler(lambda *_: hello)
+    service = grpc.method_handlers_generic_handler("kvferry.v1.Peer", {"Hello": greet})
+    with ThreadPoolExecutor(1) as threads:
+        other = grpc.server(threads, [service])
+        address = f"127.0.0.1:{other.add_insecure_port('127.0.0.1:0')}"
+        other.start()
+        try:
+            producer = cluster.sidecar(transport="tcp", advertise=address)
+            consumer = cluster.sidecar(transport="tcp")
+            ranks = cluster.attach(producer, "kv_producer"), cluster.attach(consumer, "kv_consumer")
+            outcome = Handoff(*ranks, 16).load().result(30)
+        finally:
+            other.stop(None).wait()
+    assert outcome.reason == "incompatible"
+    assert "producer's sidecar speaks 1 and the consumer's speaks 3" in outcome.message
 
 
 def test_a_ticket_of_another_version_is_refused(cluster):

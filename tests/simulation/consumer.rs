@@ -234,7 +234,7 @@ impl World {
             PeerAction::Disconnect(id) => self.disconnect(at, id),
             PeerAction::Ping(id) => self.ping(at, id),
             PeerAction::Call(id, call, request) => self.call(at, id, call, request),
-            PeerAction::OpenStream { connection, stream, .. } => {
+            PeerAction::OpenStream(connection, stream) => {
                 self.check_start(at, peer, self.consumers[at].greeted[&connection]);
                 self.open_stream(at, connection, stream);
             }

@@ -134,7 +134,7 @@ impl World {
         let wait = if how == Break::Silence { KEEP_ALIVE } else { 0 };
         let time = self.arrival(link) + wait;
         self.clock.at_sidecar(time, consumer, move |world| {
-            world.tell_consumer(link.consumer, peer, Event::Broke(id, "it broke".into()));
+            world.tell_consumer(link.consumer, peer, Event::Broke(id));
         });
         let time = self.arrival(link) + wait;
         self.clock.at_sidecar(time, producer, move |world| {
@@ -206,8 +206,11 @@ impl World {
     /// A connection that breaks before its greeting has come fails its dial.
     pub fn as_dial_error(&self, consumer: usize, event: Event) -> Event {
         match event {
-            Event::Broke(id, why) if !self.consumers[consumer].greeted.contains_key(&id) => {
-                Event::Dialled(id, Err(DialError::Closed(Reason::PeerUnreachable.because(why))))
+            Event::Broke(id) if !self.consumers[consumer].greeted.contains_key(&id) => {
+                Event::Dialled(
+                    id,
+                    Err(DialError::Closed(Reason::PeerUnreachable.because("it broke"))),
+                )
             }
             event => event,
         }
@@ -269,7 +272,7 @@ impl World {
         envelope: Option<Envelope<ToConsumer>>,
     ) {
         let (at, stream) = self.net.streams[stream.0 as usize];
-        let ended = || Event::StreamEnded(stream, "it ended".into());
+        let ended = || Event::StreamEnded(stream);
         self.answer(at, envelope.map_or_else(ended, |envelope| Event::Received(stream, envelope)));
     }
 }

@@ -126,8 +126,7 @@ impl Producer {
         pools.keys().for_each(|_| machine.table(now).attach(engine()));
         let greeting = Greeting {
             sidecar: id,
-            resumes: true,
-            checksums: Some(Checksums::Auto),
+            checksums: Checksums::Auto,
             addresses: (0..setup.addresses).map(|number| net::address(index, number)).collect(),
             roster: Roster::default(),
         };

@@ -78,12 +78,7 @@ pub enum PeerAction {
     Disconnect(ConnectionId),
     Ping(ConnectionId),
     Call(ConnectionId, CallId, Request),
-    /// With `checked`, a message that has no checksum counts as damaged.
-    OpenStream {
-        connection: ConnectionId,
-        stream: StreamId,
-        checked: bool,
-    },
+    OpenStream(ConnectionId, StreamId),
     Send(StreamId, Envelope<ToProducer>),
     /// End our half of the stream, after what has been sent on it.
     CloseStream(StreamId),
@@ -127,8 +122,6 @@ pub struct FetchOrder {
     pub fetch: Fetch,
     /// Where the stream lies in the consumer's pool.
     pub plan: Arc<Plan>,
-    /// Whether the producer can resume, and so knows every message of today's protocol.
-    pub resumes: bool,
     /// Whether it is all of a short stream, and should queue behind nothing.
     pub is_urgent: bool,
 }
@@ -181,13 +174,13 @@ pub enum Event {
     /// A dial has a TCP connection, and is waiting for the greeting.
     Reached(ConnectionId),
     Dialled(ConnectionId, Result<Greeting, DialError>),
-    Broke(ConnectionId, String),
+    Broke(ConnectionId),
     Pong(ConnectionId),
     /// An error is the peer's refusal.
     Called(CallId, Result<Reply, Failure>),
     Received(StreamId, Envelope<ToConsumer>),
     /// The stream was closed or broke, or a message on it was damaged.
-    StreamEnded(StreamId, String),
+    StreamEnded(StreamId),
     PathConnected(PathId, Result<PathTraits, ConnectError>),
     Stepped(FetchId, Result<Output, TransferError>),
     Progressed(FetchId, Progress),

@@ -110,18 +110,9 @@ impl Control {
         self.connection.as_ref().map(|connection| connection.since)
     }
 
-    pub fn resumes(&self) -> bool {
-        self.greeting.as_ref().is_some_and(|greeting| greeting.resumes)
-    }
-
     /// Since when it has been without a connection that answers.
     pub fn searching_since(&self) -> Option<Instant> {
         self.search.as_ref().map(|search| search.since)
-    }
-
-    /// Whether its connection has left a ping unanswered, and has said nothing else since.
-    pub fn is_unanswered(&self) -> bool {
-        self.connection.as_ref().is_some_and(|one| one.pinged.is_some_and(|at| at > one.heard))
     }
 
     /// From when the peer counts as out of reach, unless it is heard before. `last_heard` covers the
@@ -294,9 +285,7 @@ impl Control {
         Some(match connection.pinged {
             None if connection.in_doubt || moving => connection.heard + cx.config.patience,
             None => connection.heard + cx.config.patience * 10,
-            Some(pinged) if self.resumes() => pinged.max(connection.heard) + self.patience(cx),
-            // Its sessions would die with the connection, so that is kept until they have stalled.
-            Some(pinged) => pinged.max(connection.heard) + cx.config.stall,
+            Some(pinged) => pinged.max(connection.heard) + self.patience(cx),
         })
     }
 

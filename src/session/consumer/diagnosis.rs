@@ -18,8 +18,6 @@ pub(super) struct Liveness {
     pub since: Instant,
     /// The patience of its control connection.
     pub control: Duration,
-    /// Whether it can resume.
-    pub resumes: bool,
 }
 
 pub(super) enum Finding {
@@ -45,12 +43,7 @@ pub(super) fn examine(
     let waiting = attempts.iter().filter_map(|attempt| attempt.waiting_since);
     let since = waiting.min().filter(|_| method != Method::Copy)?.max(path.heard);
     let twins = || rivals.iter().filter(|rival| rival.tier == path.tier);
-    let patience = match peer.resumes {
-        true => path.patience(cx, twins().next().is_some(), peer.control),
-        // Such a peer does not say when it is only waiting for a slot.
-        false => cx.config.stall,
-    };
-    let patience = patience.min(cx.config.stall);
+    let patience = path.patience(cx, twins().next().is_some(), peer.control).min(cx.config.stall);
     // One connection may wait long behind the others of its path.
     let for_one = patience.max(path.patience(cx, false, peer.control)).min(cx.config.stall);
     let is_overdue = |since: Instant, patience: Duration| {
@@ -62,8 +55,8 @@ pub(super) fn examine(
     if is_overdue(since, patience) {
         match method {
             _ if !rivals.is_empty() => return Some(Finding::Silent(since)),
-            Method::Push if peer.resumes => return Some(Finding::Silent(since)),
-            Method::Push | Method::Pull => return Some(Finding::Stuck(since)),
+            Method::Push => return Some(Finding::Silent(since)),
+            Method::Pull => return Some(Finding::Stuck(since)),
             Method::Stream | Method::Copy => {}
         }
     }

@@ -18,7 +18,7 @@ use crate::{
     handoff::{Address, End, Failure, Key, Open, Reason, Release, Ticket, limits},
     layout::Tokens,
     reuse::Query,
-    session::{Devices, Opening, Request, timers::Timers},
+    session::{Devices, Opening, Request, Resume, timers::Timers},
 };
 
 /// The holds that may wait for rosters at once. Others leave the connecting to their loads.
@@ -110,6 +110,7 @@ impl Consumer {
             return;
         }
         for (index, (address, ranks)) in ticket.sidecars.iter().enumerate() {
+            let session = self.cx.next_session();
             let opening = Opening {
                 open: Open {
                     key: ticket.key.clone(),
@@ -122,12 +123,16 @@ impl Consumer {
                 sidecar: self.cx.config.sidecar,
                 heartbeat: self.cx.config.stall / 4,
                 request_id: request.request_id.clone(),
-                resume: None,
+                resume: Resume {
+                    session,
+                    stream: 0,
+                    producer: None,
+                    address: self.cx.config.address,
+                },
                 chain: request.chain.clone(),
                 shares_at: request.shares_at.clone(),
                 secret: request.may_guess().then_some(request.secret),
             };
-            let session = self.cx.next_session();
             let owner = Owner { load: id, index, is_wide: is_wide(ticket.sidecars.len()) };
             let peer = self.directory.resolve(&mut self.cx, address, owner.is_wide);
             load.add_part(peer, session);
@@ -161,7 +166,7 @@ impl Consumer {
         self.cx.now = now;
         let ticket = &request.ticket;
         let mut known = ticket.sidecars.iter().filter_map(|(at, _)| self.directory.find(at));
-        if is_wide(ticket.sidecars.len()) || known.any(|peer| peer.lacks_rosters(&self.cx)) {
+        if is_wide(ticket.sidecars.len()) || known.any(|peer| peer.is_own(&self.cx)) {
             return;
         }
         if self.connect_ahead(&request).is_none() && self.preparing.len() < PREPARING {

@@ -21,7 +21,7 @@ use crate::{
     layout::Tokens,
     session::{
         Devices, Envelope, Opened, Ready, Reply, Request, Roster, Route, SessionKey, Support,
-        ToConsumer, ToProducer, timers::Timers,
+        ToConsumer, ToProducer, channel::Gap, timers::Timers,
     },
 };
 
@@ -148,14 +148,14 @@ impl Peer {
         self.rosters.get(engine)
     }
 
-    /// Whether it is known to be one that has no roster to give, as this sidecar itself is.
-    pub fn lacks_rosters(&self, cx: &Context) -> bool {
+    /// Whether it is this sidecar itself, which has no roster to give.
+    pub fn is_own(&self, cx: &Context) -> bool {
         let greeting = self.control.greeting.as_ref();
-        greeting.is_some_and(|greeting| !greeting.resumes || greeting.sidecar == cx.config.sidecar)
+        greeting.is_some_and(|greeting| greeting.sidecar == cx.config.sidecar)
     }
 
     fn remember(&mut self, cx: &Context, engine: EngineId, roster: &Roster) {
-        if self.lacks_rosters(cx) || roster.id().is_none() {
+        if self.is_own(cx) || roster.id().is_none() {
             return;
         }
         if self.rosters.len() >= ROSTERS && !self.rosters.contains_key(&engine) {
@@ -205,7 +205,7 @@ impl Peer {
     /// The session's load has ended. Unless it is `done`, that gives its ticket up.
     pub fn close_session(&mut self, cx: &mut Context, id: SessionId, done: bool) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        if session.streams == 0 || !matches!(session.phase, Phase::Running) {
+        if session.streams() == 0 || !matches!(session.phase, Phase::Running) {
             return self.drop_session(cx, id, false);
         }
         self.scheduler.remove(cx, id);
@@ -213,9 +213,6 @@ impl Peer {
         session.deadline = cx.now + cx.config.stall;
         session.send(cx, if done { ToProducer::Done } else { ToProducer::GiveUp });
         self.control.sent();
-        if done && !session.resumes() {
-            self.drop_session(cx, id, true);
-        }
     }
 
     pub fn handle(&mut self, cx: &mut Context, event: Event) {
@@ -229,12 +226,14 @@ impl Peer {
                 Some(Change::Gone(failure)) => self.gone(cx, &failure),
                 None => {}
             },
-            Event::Broke(id, why) if current == Some(id) => self.broke(cx, &self.went_away(&why)),
+            Event::Broke(id) if current == Some(id) => self.broke(cx),
             Event::Pong(id) if current == Some(id) => {
                 self.control.pong(cx);
                 self.scheduler.heard(cx);
             }
-            Event::Broke(..) | Event::Pong(_) => {}
+            // A stream ends early only with its connection, or through damage to the connection.
+            Event::StreamEnded(stream) if self.by_stream.contains_key(&stream) => self.broke(cx),
+            Event::Broke(_) | Event::Pong(_) | Event::StreamEnded(_) => {}
             Event::Called(id, result) => {
                 if let Some(at) = self.sent_calls.iter().position(|call| call.id == id) {
                     let request = self.sent_calls.remove(at).map(|call| call.request);
@@ -249,7 +248,6 @@ impl Peer {
                 }
             }
             Event::Received(stream, envelope) => self.receive(cx, stream, envelope),
-            Event::StreamEnded(stream, why) => self.stream_ended(cx, stream, &why),
             Event::PathConnected(id, result) => self.scheduler.path_connected(cx, id, result),
             Event::Stepped(id, result) => self.scheduler.stepped(cx, id, result),
             Event::Progressed(id, progress) => self.scheduler.progressed(cx, id, progress),
@@ -342,11 +340,6 @@ impl Peer {
             }
         } else if let Phase::Doubting(failure) = &session.phase {
             self.fail(cx, id, failure.clone(), false);
-        } else if !self.control.resumes() && self.control.is_unanswered() {
-            // After a partition TCP may back off for minutes, so later loads get a new connection.
-            let silence = self.control.silence(cx);
-            self.fail(cx, id, silence.clone(), false);
-            self.broke(cx, &silence);
         } else {
             self.fail(cx, id, self.control.silence(cx), false);
         }
@@ -384,14 +377,14 @@ impl Peer {
 
     fn connected(&mut self, cx: &mut Context, replaces: bool) {
         if replaces {
-            self.detach_all(cx, &self.went_away("its connection fell silent"));
+            self.detach_all();
         }
         self.scheduler.heard(cx);
         let greeted = self.control.greeting.as_mut().map(|one| std::mem::take(&mut one.roster));
         if let Some((engine, roster)) = self.control.asks_about.clone().zip(greeted) {
             self.remember(cx, engine, &roster);
         }
-        let resumed = self.sessions.values().filter(|session| session.streams > 0).count();
+        let resumed = self.sessions.values().filter(|session| session.streams() > 0).count();
         if let Some(address) = self.control.connected_address().filter(|_| resumed > 0).cloned() {
             let peer = self.control.address().clone();
             cx.act(PeerAction::Notice(Notice::Reconnected { peer, address, sessions: resumed }));
@@ -402,31 +395,19 @@ impl Peer {
         }
     }
 
-    fn broke(&mut self, cx: &mut Context, why: &Failure) {
+    fn broke(&mut self, cx: &mut Context) {
         self.control.disconnect(cx);
-        self.detach_all(cx, why);
+        self.detach_all();
         self.control.search(cx);
     }
 
-    /// The connection has gone, with its streams and calls. Sessions that cannot resume fail.
-    fn detach_all(&mut self, cx: &mut Context, why: &Failure) {
+    /// The connection has gone, with its streams and calls. They wait for the next one.
+    fn detach_all(&mut self) {
         self.queued_calls = self.take_calls().into();
         for id in std::mem::take(&mut self.by_stream).into_values() {
-            let Some(session) = self.sessions.get_mut(&id) else { continue };
-            session.stream = None;
-            if !session.resumes() {
-                self.fail(cx, id, why.clone(), false);
+            if let Some(session) = self.sessions.get_mut(&id) {
+                session.stream = None;
             }
-        }
-    }
-
-    fn stream_ended(&mut self, cx: &mut Context, stream: StreamId, why: &str) {
-        let Some(&id) = self.by_stream.get(&stream) else { return };
-        if self.control.resumes() {
-            // A stream ends early only with its connection, or through damage to the connection.
-            self.broke(cx, &self.went_away(why));
-        } else {
-            self.fail(cx, id, self.went_away(why), false);
         }
     }
 
@@ -478,7 +459,7 @@ impl Peer {
         let message = match session.receive(cx, envelope) {
             Ok(Some(message)) => message,
             Ok(None) => return,
-            Err(_) => return self.stream_ended(cx, stream, "a message was lost"),
+            Err(Gap) => return self.broke(cx),
         };
         let is_running = matches!(session.phase, Phase::Running);
         let news = match message {
@@ -517,7 +498,7 @@ impl Peer {
                 }
                 // This lets the producer drop the session.
                 session.send(cx, ToProducer::GiveUp);
-                if !session.is_accepted && session.streams == 1 {
+                if !session.is_accepted && session.streams() == 1 {
                     // No early push has been served, so no slot needs quarantine.
                     self.scheduler.remove(cx, id);
                     self.scheduler.settle(cx, id, true);

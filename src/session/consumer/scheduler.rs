@@ -46,8 +46,8 @@ pub(super) struct Scheduler {
     /// The pushes of ended loads, whose writes may still land.
     unsettled: BTreeMap<FetchId, SessionId>,
     pub peer: Liveness,
-    /// The peer's setting, if it can compute checksums.
-    checksums: Option<Checksums>,
+    /// The peer's setting.
+    checksums: Checksums,
     next_check: Option<Instant>,
     pub updates: VecDeque<(SessionId, Update)>,
 }
@@ -61,8 +61,8 @@ impl Scheduler {
             attempts: BTreeMap::new(),
             fencing: BTreeMap::new(),
             unsettled: BTreeMap::new(),
-            peer: Liveness { last: cx.now, since: cx.now, control: Duration::ZERO, resumes: false },
-            checksums: None,
+            peer: Liveness { last: cx.now, since: cx.now, control: Duration::ZERO },
+            checksums: Checksums::Auto,
             next_check: None,
             updates: VecDeque::new(),
         }
@@ -106,8 +106,9 @@ impl Scheduler {
         support: Support,
         wanted: Wanted,
     ) {
-        self.peer.resumes = control.resumes();
-        self.checksums = control.greeting.as_ref().and_then(|greeting| greeting.checksums);
+        if let Some(greeting) = &control.greeting {
+            self.checksums = greeting.checksums;
+        }
         if let Err(failure) = self.paths.prepare(cx, control, &wanted.devices, support, false) {
             return self.updates.push_back((session, Update::Failed(failure)));
         }
@@ -351,7 +352,6 @@ impl Scheduler {
             secret: wanted.secret,
             fetch: fetch.clone(),
             plan: wanted.plan.clone(),
-            resumes: self.peer.resumes,
             is_urgent: place == Place::Small && stream.is_urgent(),
         }));
         let mark = path.window.mark(stream.has_backlog() && !stream.is_small());
@@ -442,12 +442,12 @@ impl Scheduler {
     }
 }
 
-/// Checksums are on if either end asks for them, and both can compute them.
-fn wants_checksum(ours: Checksums, theirs: Option<Checksums>, path: &PathTraits) -> bool {
+/// Checksums are on if either end asks for them.
+fn wants_checksum(ours: Checksums, theirs: Checksums, path: &PathTraits) -> bool {
     let asks = |setting| match setting {
         Checksums::Always => true,
         Checksums::Auto => !path.fabric.is_fast() && !path.authenticated,
         Checksums::Never => false,
     };
-    path.method != Method::Copy && theirs.is_some_and(|theirs| asks(ours) || asks(theirs))
+    path.method != Method::Copy && (asks(ours) || asks(theirs))
 }

@@ -6,7 +6,7 @@ use super::action::{ConnectionId, Context, Owner, PeerAction, StreamId};
 use crate::{
     handoff::{Failure, SessionId},
     session::{
-        Envelope, Greeting, Opening, Resume, ToConsumer, ToProducer,
+        Envelope, Greeting, Opening, ToConsumer, ToProducer,
         channel::{Channel, Gap},
     },
 };
@@ -33,8 +33,6 @@ pub(super) struct Session {
     /// Whether its load has been given a roster to plan early fetches for.
     pub has_guessed: bool,
     pub stream: Option<StreamId>,
-    /// How many streams it has had.
-    pub streams: u32,
     /// When its stream was opened or last heard from.
     stream_heard: Instant,
     /// The oldest message that the producer has not acknowledged, and since when it has been that.
@@ -55,7 +53,6 @@ impl Session {
             is_accepted: false,
             has_guessed: false,
             stream: None,
-            streams: 0,
             stream_heard: cx.now,
             oldest_kept: None,
             channel: Channel::default(),
@@ -75,8 +72,9 @@ impl Session {
         }
     }
 
-    pub fn resumes(&self) -> bool {
-        self.opening.resume.is_some()
+    /// How many streams it has had.
+    pub fn streams(&self) -> u32 {
+        self.opening.resume.stream
     }
 
     /// Opens a stream, and sends on it all that the producer may have missed.
@@ -88,16 +86,11 @@ impl Session {
     ) -> StreamId {
         let stream = StreamId(cx.next_id());
         self.stream = Some(stream);
-        self.streams += 1;
         self.stream_heard = cx.now;
         self.oldest_kept = None;
-        self.opening.resume = greeting.resumes.then_some(Resume {
-            session: self.id,
-            stream: self.streams,
-            producer: self.is_answered.then_some(greeting.sidecar),
-            address: cx.config.address,
-        });
-        cx.act(PeerAction::OpenStream { connection, stream, checked: greeting.resumes });
+        self.opening.resume.stream += 1;
+        self.opening.resume.producer = self.is_answered.then_some(greeting.sidecar);
+        cx.act(PeerAction::OpenStream(connection, stream));
         self.send_once(cx, Some(ToProducer::Open(Box::new(self.opening.clone()))));
         self.channel.replay().for_each(|envelope| cx.act(PeerAction::Send(stream, envelope)));
         stream
@@ -125,28 +118,21 @@ impl Session {
     /// missed, or have left a message unacknowledged. A damaged length swallows all that follows it.
     pub fn stream_deadline(&self, cx: &Context) -> Option<Instant> {
         let since = self.oldest_kept.map_or(self.stream_heard, |(_, since)| since);
-        let is_watched = self.resumes() && matches!(self.phase, Phase::Running);
+        let is_watched = matches!(self.phase, Phase::Running);
         self.stream.filter(|_| is_watched).map(|_| since + cx.config.stall * 5 / 8)
     }
 
     /// Sends a message that must arrive, now or on a later stream.
     pub fn send(&mut self, cx: &mut Context, message: ToProducer) {
-        match (self.resumes(), message, self.stream) {
-            (true, message, stream) => {
-                let envelope = self.channel.send(message);
-                stream.into_iter().for_each(|id| cx.act(PeerAction::Send(id, envelope.clone())));
-            }
-            // A producer that cannot resume lacks these two. It takes the end of the stream for
-            // giving up, and takes a slot back by its timeout.
-            (false, ToProducer::GiveUp, Some(stream)) => cx.act(PeerAction::CloseStream(stream)),
-            (false, ToProducer::GiveUp | ToProducer::Abandon(_), _) => {}
-            (false, message, _) => self.send_once(cx, Some(message)),
+        let envelope = self.channel.send(message);
+        if let Some(stream) = self.stream {
+            cx.act(PeerAction::Send(stream, envelope));
         }
     }
 
     /// Sends a message that may be lost, or a bare acknowledgement.
     pub fn send_once(&mut self, cx: &mut Context, message: Option<ToProducer>) {
-        if let Some(stream) = self.stream.filter(|_| message.is_some() || self.resumes()) {
+        if let Some(stream) = self.stream {
             cx.act(PeerAction::Send(stream, self.channel.send_once(message)));
         }
     }

@@ -189,7 +189,7 @@ impl Producer {
     ) {
         self.cx.now = now;
         let key = session_key(&opening);
-        if let Some(&id) = key.and_then(|key| self.by_key.get(&key)) {
+        if let Some(&id) = self.by_key.get(&key) {
             return self.resume(id, stream, opening, ack);
         }
         if let Some(failure) = self.refusal(&opening) {
@@ -209,7 +209,7 @@ impl Producer {
             opening.secret.filter(|theirs| !self.by_secret.contains_key(theirs)).unwrap_or(secret);
         self.by_secret.insert(secret, id);
         self.by_stream.insert(stream, id);
-        self.by_key.extend(key.map(|key| (key, id)));
+        self.by_key.insert(key, id);
         match opening.chain.clone() {
             None => self.table.open(now, id, opening.open.clone()),
             Some(chain) => {
@@ -222,7 +222,7 @@ impl Producer {
     }
 
     fn refusal(&mut self, opening: &Opening) -> Option<Failure> {
-        if let Some(producer) = opening.resume.and_then(|resume| resume.producer) {
+        if let Some(producer) = opening.resume.producer {
             let stall = self.cx.config.stall;
             return Some(Reason::PeerLost.because(match producer == self.cx.config.sidecar {
                 true => format!(
@@ -253,7 +253,7 @@ impl Producer {
 
     fn resume(&mut self, id: SessionId, stream: StreamId, opening: Opening, ack: u64) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let number = |opening: &Opening| opening.resume.map(|resume| resume.stream);
+        let number = |opening: &Opening| opening.resume.stream;
         // A session's number can be guessed, so only one who knows its ticket may take it over.
         if opening.open != session.opening.open || number(&opening) <= number(&session.opening) {
             return self.cx.actions.push_back(Action::Close(stream));
@@ -314,17 +314,13 @@ impl Producer {
         self.cx.now = now;
         let Some(&id) = self.by_stream.get(&stream) else { return };
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let Some(resume) = session.opening.resume else {
-            // This is how a consumer that cannot resume gives up. It may still be listening.
-            return self.close(id, false);
-        };
         session.stream = Err(now);
         self.by_stream.remove(&stream);
         self.cx.actions.push_back(Action::Close(stream));
         let consumer = session.opening.sidecar;
         if let Some(peer) = self.peers.get_mut(&consumer) {
             peer.detached.insert(id);
-            peer.address = resume.address;
+            peer.address = session.opening.resume.address;
             self.timers.arm(Timer::Probe(consumer), now + self.cx.config.probe_period);
         }
         self.settle(id, Ok(()));
@@ -488,7 +484,7 @@ impl Producer {
         session.stop_fetches(&mut self.cx, false);
         session.return_loans(&mut self.cx);
         session.send(&mut self.cx, ToConsumer::Failure { failure, no_engine });
-        if session.resumes() { self.settle(id, Ok(())) } else { self.remove(id) }
+        self.settle(id, Ok(()));
     }
 
     /// Drops a session, which gives its ticket up unless it has been closed already.
@@ -502,9 +498,7 @@ impl Producer {
         if self.by_secret.get(&session.secret) == Some(&id) {
             self.by_secret.remove(&session.secret);
         }
-        if let Some(key) = session_key(&session.opening) {
-            self.by_key.remove(&key);
-        }
+        self.by_key.remove(&session_key(&session.opening));
         if let Ok(stream) = session.stream {
             self.by_stream.remove(&stream);
             self.cx.actions.push_back(Action::Close(stream));
@@ -520,8 +514,8 @@ impl Producer {
     }
 }
 
-fn session_key(opening: &Opening) -> Option<SessionKey> {
-    Some(SessionKey { consumer: opening.sidecar, session: opening.resume?.session })
+fn session_key(opening: &Opening) -> SessionKey {
+    SessionKey { consumer: opening.sidecar, session: opening.resume.session }
 }
 
 /// The first rank's extra bytes travel with the final part.

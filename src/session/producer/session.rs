@@ -113,10 +113,6 @@ impl Session {
         }
     }
 
-    pub fn resumes(&self) -> bool {
-        self.opening.resume.is_some()
-    }
-
     pub fn accept(&mut self, sources: impl Iterator<Item = (LeaseId, Arc<Source>)>) {
         self.granted =
             sources.map(|(lease, source)| Granted { lease, source, planned: None }).collect();
@@ -153,10 +149,7 @@ impl Session {
     }
 
     pub fn send(&mut self, cx: &mut Context, message: ToConsumer) {
-        let envelope = match self.resumes() {
-            true => self.channel.send(message),
-            false => self.channel.send_once(Some(message)),
-        };
+        let envelope = self.channel.send(message);
         cx.actions.extend(self.stream.map(|stream| Action::Send(stream, envelope)));
     }
 
@@ -275,10 +268,10 @@ impl Session {
         Ok(false)
     }
 
-    /// A consumer that can resume fetches the range again. For any other the session fails, and so
-    /// it does for one that is closing, since that must not hear that its writes have all ended.
+    /// The consumer fetches the range again. A session that is closing fails instead, since it must
+    /// not hear that its writes have all ended.
     fn fail_fetch(&mut self, cx: &mut Context, id: FetchId, why: Failure) -> Result<(), Failure> {
-        if !self.resumes() || self.phase == Phase::Closing {
+        if self.phase == Phase::Closing {
             return Err(why);
         }
         self.forget(cx, id);
@@ -326,9 +319,7 @@ impl Session {
                 State::Lent => self.forget(cx, id),
                 State::Packing { .. } => {
                     self.advance(cx, id, State::Packing { reported: true }, None);
-                    if self.resumes() {
-                        self.send(cx, ToConsumer::Queued { id, waiting: true });
-                    }
+                    self.send(cx, ToConsumer::Queued { id, waiting: true });
                 }
                 State::AwaitingVouch => {
                     let why = format!("the consumer was silent for {stall:?}");

@@ -66,7 +66,7 @@ impl Connections {
             let header = connection.read_header().await?;
             Ok((connection, header))
         };
-        let magic = if incoming.is_urgent && incoming.resumes { URGENT_MAGIC } else { MAGIC };
+        let magic = if incoming.is_urgent { URGENT_MAGIC } else { MAGIC };
         let dial = |spare| Connection::dial(&self.dialler, &self.address, spare, magic);
         let mut kept = self.idle(incoming.is_urgent).lock().pop();
         if kept.is_none()
@@ -117,11 +117,11 @@ impl Transfer for Receiver {
 
 impl Receiver {
     async fn fetch(&self) -> Result<(), TransferError> {
-        let Incoming { secret, fetch, resumes, is_urgent, sink, .. } = &self.incoming;
+        let Incoming { secret, fetch, is_urgent, sink, .. } = &self.incoming;
         // The slot is taken before asking, so that a sender, which may be holding a slot of its own,
         // is never kept waiting for it.
         let slot = self.take_slot().await?;
-        let request = DataRequest { secret: *secret, fetch: fetch.clone(), keep_alive: *resumes };
+        let request = DataRequest { secret: *secret, fetch: fetch.clone() };
         let request = (self.connections.codec.encode)(&request);
         sink.report(Progress::default());
         let (mut connection, mut heard) = self.connections.ask(&request, &self.incoming).await?;

@@ -40,7 +40,7 @@ pub(super) async fn serve(
             Ok(_) if request.fetch.bytes() > most => {
                 Err(Reason::TransportError.because("the peer asked for too large a chunk").into())
             }
-            Ok(outgoing) => answer(&mut connection, &outgoing, request.keep_alive, stall).await,
+            Ok(outgoing) => answer(&mut connection, &outgoing, stall).await,
             Err(_) if request.fetch.early.is_some() => {
                 let header = framing::header(request.secret, &request.fetch);
                 connection.write(&framing::declined(header)).await
@@ -79,14 +79,13 @@ async fn grant(grants: &dyn Grants, request: &DataRequest) -> Result<Outgoing, U
 async fn answer(
     connection: &mut Connection,
     outgoing: &Outgoing,
-    keep_alive: bool,
     stall: Duration,
 ) -> Result<(), TransferError> {
     let Outgoing { secret, fetch, stream, staging, .. } = outgoing;
     let sample = stream.enter(framing::sample(&fetch.range))?.1;
     let slot = match stream.loan.is_pinned() && framing::works_in_place(&staging.device, &sample) {
         true => None,
-        false => Some(Arc::new(take_slot(connection, outgoing, keep_alive, stall).await?)),
+        false => Some(Arc::new(take_slot(connection, outgoing, stall).await?)),
     };
     let piece_bytes = framing::piece_bytes(&staging.device, &staging.on_host.send);
     let enter = || match &slot {
@@ -127,11 +126,10 @@ async fn answer(
     connection.write(&head).await
 }
 
-/// Waiting for a slot is not silence, so the consumer is kept informed if it has asked to be.
+/// Waiting for a slot is not silence, so the consumer is kept informed.
 async fn take_slot(
     connection: &mut Connection,
     outgoing: &Outgoing,
-    keep_alive: bool,
     stall: Duration,
 ) -> Result<Slot, TransferError> {
     let slots = &outgoing.staging.on_host.send;
@@ -139,11 +137,10 @@ async fn take_slot(
     loop {
         match timeout(KEEP_ALIVE, &mut slot).await {
             Ok(slot) => return slot.map_err(TransferError::Broken),
-            Err(_) if keep_alive => {
+            Err(_) => {
                 let header = framing::header(outgoing.secret, &outgoing.fetch);
                 connection.write(&framing::keep_alive(header)).await?;
             }
-            Err(_) => {}
         }
     }
 }

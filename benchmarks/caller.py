@@ -18,8 +18,8 @@ import numpy as np
 
 import kvferry
 from compare.ferry import Ferry
+from compare.grpcio_stream import open_channel
 from compare.workload import BLOCK_TOKENS, LAYERS, Workload
-from kvferry.admin import open_channel
 
 IDLE_SECONDS = 0.002
 CALLS = ("offer", "hold", "load", "share", "lookup", "fetch")

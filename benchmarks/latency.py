@@ -15,8 +15,8 @@ from typing import Any
 
 import kvferry
 from compare.ferry import Ferry
+from compare.grpcio_stream import open_channel
 from compare.workload import BLOCK_TOKENS, LAYERS, Workload
-from kvferry.admin import open_channel
 
 ROUNDS = 300
 BURST = 30

@@ -9,8 +9,14 @@ from typing import Any
 
 import grpc
 
-from kvferry.admin import open_channel
 from kvferry.stream import Later, Piece
+
+
+def open_channel(path: str) -> grpc.Channel:
+    # grpcio would send the path as the authority, which HTTP/2 servers reject.
+    options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
+    options += [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+    return grpc.insecure_channel(f"unix:{path}", options)
 
 
 class GrpcioStream:

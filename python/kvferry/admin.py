@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from typing import Any
 
 from google.protobuf.message import Message
 
 from kvferry.errors import Error
+from kvferry.stream import MAX_MESSAGE_BYTES, Stream
 from kvferry.v1 import admin_pb2
 
-if TYPE_CHECKING:
-    import grpc
-
 SocketPath = str | os.PathLike[str]
+
+_OK = 0
 
 
 def find_socket(socket: SocketPath | None = None) -> str:
@@ -27,32 +29,38 @@ def find_socket(socket: SocketPath | None = None) -> str:
     )
 
 
-def open_channel(socket: SocketPath, max_message_bytes: int = 64 << 20) -> grpc.Channel:
-    # A rank has no use for grpcio, so an engine is spared loading it.
-    import grpc
+def replies(
+    socket: SocketPath, method: str, request: Message, timeout: float | None
+) -> Generator[bytes, None, None]:
+    """The replies to one request, as they come. ``timeout`` bounds the whole call."""
+    path = os.fspath(socket)
+    deadline = None if timeout is None else time.monotonic() + timeout
 
-    options = [
-        # gRPC would send the path as the authority, which HTTP/2 servers reject.
-        ("grpc.default_authority", "localhost"),
-        # A shared subchannel would carry its back-off over to a restarted sidecar.
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.enable_retries", 0),
-        ("grpc.max_receive_message_length", max_message_bytes),
-    ]
-    return grpc.insecure_channel(f"unix:{os.fspath(socket)}", options)
+    def time_left() -> float | None:
+        if deadline is None:
+            return None
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
+
+    try:
+        with closing(Stream(path, f"/kvferry.v1.{method}", time_left())) as stream:
+            if not stream.send([request.SerializeToString()]):
+                raise Error(f"the request is over the limit of {MAX_MESSAGE_BYTES} bytes")
+            stream.hang_up()
+            while (reply := stream.receive(time_left())) is not None:
+                yield reply
+    except TimeoutError:
+        raise Error(f"the sidecar at {path}: the timeout of {timeout} s has passed") from None
+    except OSError as error:
+        raise Error(f"no sidecar answers at {path} ({error}); check that it runs") from None
+    if stream.status != _OK:
+        raise Error(f"the sidecar at {path}: {stream.details}")
 
 
 def call(socket: SocketPath, method: str, request: Message, timeout: float) -> bytes:
     """Calls a method of the Admin service."""
-    import grpc
-
-    with open_channel(socket) as channel:
-        rpc: Any = channel.unary_unary(f"/kvferry.v1.Admin/{method}")
-        try:
-            return bytes(rpc(request.SerializeToString(), timeout=timeout))
-        except grpc.RpcError as error:
-            raise Error(f"the sidecar at {os.fspath(socket)}: {error.details()}") from None
+    return b"".join(replies(socket, f"Admin/{method}", request, timeout))
 
 
 def status(socket: SocketPath | None = None, timeout: float = 5.0) -> dict[str, Any]:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import asdict, dataclass
-from typing import Any
 
-from kvferry.admin import SocketPath, open_channel
-from kvferry.errors import Error
+from kvferry.admin import SocketPath, replies
 from kvferry.v1 import events_pb2, worker_pb2
 
 #: The annotation of a request that decode should prefill itself.
@@ -56,14 +54,7 @@ def subscribe(
 
     ``timeout`` bounds the whole subscription. Its end, like the sidecar's, raises `Error`.
     """
-    import grpc
-
     request = events_pb2.Subscription(engine_id=engine_id, from_sequence=from_sequence)
-    with open_channel(socket, max_message_bytes=-1) as channel:
-        rpc: Any = channel.unary_stream("/kvferry.v1.Events/Subscribe")
-        try:
-            for message in rpc(request.SerializeToString(), timeout=timeout):
-                got = events_pb2.EventBatch.FromString(message)
-                yield EventBatch(got.sequence, got.topic, got.payload, got.block_size, got.snapshot)
-        except grpc.RpcError as error:
-            raise Error(f"the sidecar at {os.fspath(socket)}: {error.details()}") from None
+    with closing(replies(socket, "Events/Subscribe", request, timeout)) as messages:
+        for got in map(events_pb2.EventBatch.FromString, messages):
+            yield EventBatch(got.sequence, got.topic, got.payload, got.block_size, got.snapshot)

@@ -53,7 +53,7 @@ Piece = bytes | memoryview | Later
 
 
 class Stream:
-    def __init__(self, path: str, method: str, timeout: float) -> None:
+    def __init__(self, path: str, method: str, timeout: float | None) -> None:
         #: gRPC's status code and message, once `receive` has returned None.
         self.status, self.details = _UNAVAILABLE, "it closed the connection"
         #: Messages that have been queued, and not yet wholly written.

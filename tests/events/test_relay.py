@@ -239,6 +239,17 @@ def test_a_workers_batches_reach_zmq_and_grpc_alike(rig):
         next(kvferry.subscribe(rig.sidecar.socket, "nobody", timeout=30))
 
 
+def test_a_subscription_raises_at_its_timeout_and_when_its_sidecar_dies(rig):
+    rig.attach(source=None)
+    with pytest.raises(kvferry.Error, match=r"the timeout of 0\.2 s has passed"):
+        list(kvferry.subscribe(rig.sidecar.socket, "decode", timeout=0.2))
+    stream = kvferry.subscribe(rig.sidecar.socket, "decode")
+    assert next(stream).snapshot
+    rig.sidecar.kill()
+    with pytest.raises(kvferry.Error, match="it closed the connection"):
+        list(stream)
+
+
 def test_a_batch_that_the_client_drops_clears_the_view(rig, monkeypatch):
     rank = rig.attach(source=None)
     router = rig.router()

@@ -10,7 +10,6 @@ import pytest
 
 from harness import Handoff, wait_for
 from harness.operate import Scrape, observed, page
-from kvferry.admin import open_channel
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 PTRACE_SEIZE, PTRACE_INTERRUPT, PTRACE_DETACH, WAIT_ALL = 0x4206, 0x4207, 17, 0x40000000
@@ -60,7 +59,8 @@ def test_a_frozen_peer_leaves_a_sidecar_live(cluster):
 def test_grpc_health_follows_a_drain(cluster):
     handoff = Handoff(*cluster.pair("local", lease_ttl="5m"), 16).offered()
     sidecar = handoff.producer.sidecar
-    with open_channel(sidecar.socket) as channel:
+    options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(f"unix:{sidecar.socket}", options) as channel:
 
         def check(service):
             request = b"\x0a" + bytes([len(service)]) + service

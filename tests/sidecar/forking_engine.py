@@ -1,7 +1,6 @@
 """The engine of test_fork.py, which forks while a load is half done. Run it as SOCKET SCENARIO.
 
-It is a process of its own because the tests ask for statuses through grpcio, whose threads can
-deadlock a fork. A rank does not use grpcio.
+It is a process of its own because other tests use grpcio, whose threads can deadlock a fork.
 """
 
 import multiprocessing

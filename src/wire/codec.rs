@@ -12,7 +12,7 @@ use tonic::{
     codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
 };
 
-use super::{PEER_VERSION, pb, pb::consumer_message::Message as FromConsumer};
+use super::{pb, pb::consumer_message::Message as FromConsumer, version::PEER_VERSION};
 
 /// Field 1000, as a `fixed32`.
 const TAG: [u8; 2] = [0xc5, 0x3e];

@@ -17,6 +17,7 @@ mod reuse;
 mod roster;
 mod session;
 mod status;
+mod version;
 
 #[doc(hidden)]
 pub use events::relay_config;
@@ -25,9 +26,8 @@ pub use fields::{FieldError, clip, digest, text_for_logs, ticket_release};
 #[doc(hidden)]
 pub use layout::{blocks, layout};
 #[doc(hidden)]
-pub use peer::{
-    PEER_VERSION, REQUEST_CODEC, Unreadable, check_version, greeting, hello, release, share, slots,
-    support,
-};
+pub use peer::{REQUEST_CODEC, Unreadable, greeting, hello, release, share, slots, support};
 #[doc(hidden)]
 pub use reuse::{matched, prompt, query, shared_blocks};
+#[doc(hidden)]
+pub use version::{PEER_VERSION, check_version};

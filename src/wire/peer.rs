@@ -6,7 +6,13 @@ use bytes::{Bytes, BytesMut};
 use clap::ValueEnum;
 use prost::Message;
 
-use super::{codec, fields::digest, pb, roster::roster};
+use super::{
+    codec,
+    fields::digest,
+    pb,
+    roster::roster,
+    version::{PEER_VERSION, check_version},
+};
 use crate::{
     handoff::{
         Consumer, EngineId, Failure, Key, Reason, Release, SessionId, SidecarId, TicketId, limits,
@@ -18,8 +24,6 @@ use crate::{
     },
     transport::{DataRequest, RequestCodec},
 };
-
-pub const PEER_VERSION: u32 = 3;
 
 /// Why a peer's message cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -34,16 +38,6 @@ pub enum Unreadable {
 
 pub(super) fn malformed(what: impl std::fmt::Display) -> Failure {
     Reason::TransportError.because(format!("a peer's message is malformed: {what}"))
-}
-
-pub fn check_version(version: u32) -> Result<(), Failure> {
-    if version == PEER_VERSION {
-        return Ok(());
-    }
-    Err(Reason::Incompatible.because(format!(
-        "the peer protocol version differs: the producer's sidecar speaks {PEER_VERSION} and the \
-         consumer's speaks {version}; upgrade the older one"
-    )))
 }
 
 impl From<&Key> for pb::TicketKey {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{
     pb,
-    peer::{PEER_VERSION, check_version, malformed},
+    peer::malformed,
+    version::{PEER_VERSION, check_version},
 };
 use crate::{
     handoff::{EngineId, Failure, Reason, limits},

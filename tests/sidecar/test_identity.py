@@ -163,6 +163,8 @@ def test_a_sidecar_that_ignores_settings_is_refused(cluster, monkeypatch):
     monkeypatch.setattr(kvferry.stream.Stream, "receive", without_identity)
     with pytest.raises(kvferry.Error, match=r"too old .*; upgrade it"):
         cluster.attach(sidecar, "kv_producer", settings=PLAIN)
+    # A status comes on the same kind of stream.
+    monkeypatch.undo()
     wait_for(lambda: not sidecar.status()["ranks"], "the rank to detach")
 
 

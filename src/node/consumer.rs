@@ -152,8 +152,7 @@ impl ConsumerDriver {
             sidecar: wiring.own_greeting.sidecar,
             address: settings.advertise.as_str().parse().ok(),
             lease: settings.lease,
-            stall: settings.stall(),
-            patience: settings.patience(),
+            timeouts: settings.timeouts(),
             checksums: settings.checksums,
             transports: wiring.transports.all().iter().map(|one| one.info()).collect(),
         };

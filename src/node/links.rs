@@ -1,6 +1,6 @@
 //! Carries out what the consumer's end asks of its peers: connections, streams, paths and fetches.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt};
 use tokio::{
@@ -31,8 +31,6 @@ use crate::{
 
 /// Above all that a session keeps unacknowledged.
 const STREAM_QUEUE: usize = 32_768;
-/// A probe of an address is begun anew after this, since the kernel's own retries soon grow rare.
-const PROBE_TIME: Duration = Duration::from_secs(2);
 
 type OpenPath = (Arc<dyn Endpoint>, Method);
 
@@ -310,7 +308,8 @@ pub(super) async fn connect(
     };
     let endpoint = timeout(stall, transport.connect(destination)).await.map_err(late)??;
     if verify && transport.info().scope == Scope::Address {
-        let asked = timeout(PROBE_TIME, greeting::ask(&wiring.settings.dialler, &address)).await;
+        let patience = wiring.settings.timeouts().greeting_probe;
+        let asked = timeout(patience, greeting::ask(&wiring.settings.dialler, &address)).await;
         match asked.map_err(late)? {
             Ok(greeting) if greeting.sidecar == sidecar => {}
             Ok(_) => {

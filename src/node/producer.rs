@@ -37,7 +37,7 @@ use crate::{
     memory::{self, DeviceStaging, Loan},
     reuse::{Match, Prefix, Query},
     session::{
-        Envelope, Fetch, Opening, Reply, Request, Secret, Source, ToConsumer, ToProducer,
+        Envelope, Fetch, Opening, Reply, Request, Secret, Source, Timeouts, ToConsumer, ToProducer,
         consumer::DialError,
         producer::{Action, Config, Grant, Producer, Service, StreamId, TransferId, Ungranted},
     },
@@ -240,7 +240,8 @@ async fn probe(
     address: SocketAddr,
 ) {
     let Ok(address) = address.to_string().parse() else { return };
-    let is_gone = match timeout(Duration::from_secs(1), greeting::ask(&dialler, &address)).await {
+    let patience = Timeouts::new(dialler.stall).greeting_probe;
+    let is_gone = match timeout(patience, greeting::ask(&dialler, &address)).await {
         Ok(Ok(greeting)) => greeting.sidecar != consumer,
         Ok(Err(error)) => matches!(error, DialError::Refused(_)),
         Err(_) => false,
@@ -270,9 +271,7 @@ impl ProducerDriver {
         let config = Config {
             sidecar,
             lease: settings.lease,
-            stall: settings.stall(),
-            queue_notice: settings.patience(),
-            probe_period: Duration::from_millis(250),
+            timeouts: settings.timeouts(),
             remembered: limits::SPENT_TICKETS,
         };
         let last_id = Arc::<AtomicU64>::default();

@@ -4,12 +4,9 @@ use std::time::Duration;
 
 use crate::{
     handoff::{Address, Timing},
-    session::Checksums,
+    session::{Checksums, Timeouts},
     transport::{self, Dialler},
 };
-
-/// Loopback and a data centre answer in far less, and a busy machine's scheduler rarely takes more.
-const PATIENCE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -32,9 +29,8 @@ impl Settings {
         self.dialler.stall
     }
 
-    /// The shortest silence that is acted on. It leaves room for some retries within the stall timeout.
-    pub fn patience(&self) -> Duration {
-        (self.stall() / 8).clamp(Duration::from_millis(1), PATIENCE)
+    pub fn timeouts(&self) -> Timeouts {
+        Timeouts::new(self.stall())
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &Address> {

@@ -6,15 +6,17 @@
 
 mod channel;
 pub mod consumer;
+mod deadlines;
 mod messages;
 pub mod producer;
-mod timers;
+mod timing;
 mod transfer;
 
 pub use messages::{
     Checksums, Envelope, Fetch, FetchId, Greeting, Opened, Opening, Ready, Reply, Request, Resume,
     Roster, RosterId, Secret, SessionKey, SlotTable, Source, Support, ToConsumer, ToProducer,
 };
+pub use timing::Timeouts;
 pub use transfer::{
     ChunkSizes, ConnectError, Devices, Fabric, Method, Output, PathTraits, Progress, Route,
     SMALL_PLACES, Scope, Step, TransferError, TransportInfo, URGENT_BYTES,

@@ -18,7 +18,7 @@ use kvferry::{
     memory::Staging,
     session::{
         Checksums, Envelope, Fabric, FetchId, Greeting, Method, Output, PathTraits, Roster, Scope,
-        Secret, Source, Step, Support, ToProducer, TransportInfo,
+        Secret, Source, Step, Support, Timeouts, ToProducer, TransportInfo,
         consumer::{self, Consumer, Event, LoadId, LoadRequest, PeerAction, PeerId},
         producer::{self, Producer, TransferId},
     },
@@ -33,7 +33,6 @@ const BLOCK_TOKENS: u32 = 16;
 const PRODUCER: SidecarId = SidecarId(1);
 const CONSUMER: SidecarId = SidecarId(2);
 const STALL: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_millis(50);
 const LEASE: Timing = Timing { ttl: Duration::from_secs(30), max_age: Duration::from_secs(600) };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -150,9 +149,7 @@ impl World {
         let config = producer::Config {
             sidecar: PRODUCER,
             lease: LEASE,
-            stall: STALL,
-            queue_notice: PATIENCE,
-            probe_period: STALL,
+            timeouts: Timeouts::new(STALL),
             remembered: 4096,
         };
         let mut producer = Producer::new(config, epoch);
@@ -161,8 +158,7 @@ impl World {
             sidecar: CONSUMER,
             address: None,
             lease: LEASE,
-            stall: STALL,
-            patience: PATIENCE,
+            timeouts: Timeouts::new(STALL),
             checksums: Checksums::Auto,
             transports: vec![TransportInfo { name: "modelled", scope: Scope::Devices }],
         };

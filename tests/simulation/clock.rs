@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvferry::handoff::SidecarId;
+use kvferry::{handoff::SidecarId, session::Timeouts};
 
 use crate::world::World;
 
@@ -14,6 +14,10 @@ use crate::world::World;
 pub const PATIENCE: u64 = 10;
 pub const STALL: u64 = 240;
 pub const TTL: u64 = 600;
+
+pub fn timeouts() -> Timeouts {
+    Timeouts::with_patience(Duration::from_millis(STALL), Duration::from_millis(PATIENCE))
+}
 
 pub type Step = Box<dyn FnOnce(&mut World)>;
 

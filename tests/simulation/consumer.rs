@@ -5,7 +5,7 @@ use std::{
     iter::repeat,
     ops::Range,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use kvferry::{
@@ -22,7 +22,7 @@ use kvferry::{
 };
 
 use crate::{
-    clock::{Clock, PATIENCE, STALL},
+    clock::{Clock, timeouts},
     net::{self, Break},
     pool::{Pool, Prompt},
     producer,
@@ -108,8 +108,7 @@ impl Consumer {
             sidecar: id,
             address: "127.0.0.1:2".parse().ok().filter(|_| clock.chance(500)),
             lease: producer::timing(max_age),
-            stall: Duration::from_millis(STALL),
-            patience: Duration::from_millis(PATIENCE),
+            timeouts: timeouts(),
             checksums: Checksums::Always,
             transports: methods.iter().map(info).collect(),
         };

@@ -25,7 +25,7 @@ use kvferry::{
 };
 
 use crate::{
-    clock::{Clock, PATIENCE, STALL, TTL},
+    clock::{Clock, TTL, timeouts},
     net::{self, Break, LinkId},
     pool::{Pool, Prompt},
     reuse::{Loan, Shelf},
@@ -117,9 +117,7 @@ impl Producer {
         let config = Config {
             sidecar: id,
             lease: timing(setup.max_age),
-            stall: Duration::from_millis(STALL),
-            queue_notice: Duration::from_millis(PATIENCE),
-            probe_period: Duration::from_millis(5 * PATIENCE),
+            timeouts: timeouts(),
             remembered: 256,
         };
         let mut machine = producer::Producer::new(config, now);

@@ -15,7 +15,7 @@ use crate::{
     layout::{Assignment, Plan, Tokens},
     session::{
         Checksums, ConnectError, Devices, Envelope, Fetch, FetchId, Greeting, Output, PathTraits,
-        Progress, Reply, Request, Route, Secret, Step, Support, ToConsumer, ToProducer,
+        Progress, Reply, Request, Route, Secret, Step, Support, Timeouts, ToConsumer, ToProducer,
         TransferError, TransportInfo,
     },
 };
@@ -26,10 +26,7 @@ pub struct Config {
     /// What this sidecar advertises, if that is an IP address.
     pub address: Option<SocketAddr>,
     pub lease: Timing,
-    pub stall: Duration,
-    /// The shortest silence that is ever acted on. Probes, retries and failover are all timed in
-    /// multiples of it, so a shorter one fails over sooner and raises more false alarms.
-    pub patience: Duration,
+    pub timeouts: Timeouts,
     pub checksums: Checksums,
     /// From the most preferred to the least.
     pub transports: Vec<TransportInfo>,
@@ -289,10 +286,5 @@ impl Context {
 
     pub fn next_session(&mut self) -> SessionId {
         SessionId(self.next_id())
-    }
-
-    /// A wait that doubles with each failure, from a fifth of the patience up to `most` times it.
-    pub fn backoff(&self, failures: u32, most: u32) -> Duration {
-        (self.config.patience / 5 * (1 << failures.min(12))).min(self.config.patience * most)
     }
 }

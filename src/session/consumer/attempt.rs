@@ -154,8 +154,8 @@ impl Attempt {
     pub fn is_queued(&self, cx: &Context) -> bool {
         match self.phase {
             Phase::Reserving { .. } => true,
-            // The producer does not say that it has no slot, but a gather is far quicker than this.
-            Phase::Staging { .. } => cx.now >= self.began + cx.config.patience * 2,
+            // The producer does not say that it has no slot.
+            Phase::Staging { .. } => cx.now >= self.began + cx.config.timeouts.slot_wait,
             Phase::Receiving if self.method == Method::Stream => {
                 self.waiting_since.is_none() || (self.is_answered && self.received == 0)
             }

@@ -2,16 +2,14 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use super::action::{Action, CallId, Context, JobId};
 use crate::{
     handoff::{Address, Failure, Reason, limits},
-    session::{Reply, Request, timers::Timers},
+    session::{Reply, Request, deadlines::Deadlines},
 };
-
-const SHORTEST_RENEWAL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -57,7 +55,7 @@ pub(super) struct Calls {
     calls: BTreeMap<CallId, Call>,
     /// How many of the calls are holds'. Releases have room of their own, which holds cannot use up.
     holding: usize,
-    timers: Timers<CallId>,
+    timers: Deadlines<CallId>,
     pub due: VecDeque<Due>,
 }
 
@@ -127,8 +125,9 @@ impl Calls {
         };
         call.is_out = false;
         call.failures = if result.is_ok() { 0 } else { call.failures + 1 };
+        let timeouts = &cx.config.timeouts;
         let again = match (&result, job.kind) {
-            (Ok(Reply::Renewed(ttl)), Kind::Hold) => Some((*ttl / 3).max(SHORTEST_RENEWAL)),
+            (Ok(Reply::Renewed(ttl)), Kind::Hold) => Some(timeouts.renewal(*ttl)),
             (Ok(_), _) | (_, Kind::Once) => None,
             (Err(why), _)
                 if matches!(why.reason, Reason::PeerNotAllowed | Reason::Incompatible) =>
@@ -143,7 +142,7 @@ impl Calls {
                 None
             }
             (Err(_), kind) if kind != Kind::Hold && !has_room => None,
-            (Err(_), _) => Some(cx.backoff(call.failures + 3, 40)),
+            (Err(_), _) => Some(timeouts.backoff(call.failures + 3, timeouts.longest_call_retry)),
         };
         match again.and_then(|wait| cx.now.checked_add(wait)).filter(|when| *when < job.until) {
             Some(when) => self.timers.arm(id, when),

@@ -17,7 +17,8 @@ pub(super) fn tier(cx: &Context, paths: &[&Path]) -> Option<usize> {
     // A faster transport is worth a wait while it first connects, but not a wait without end.
     let is_awaited = |path: &&Path| {
         let connecting = path.connecting.filter(|_| matches!(path.state, State::New));
-        path.tier < best && connecting.is_some_and(|since| cx.now < since + cx.config.stall / 2)
+        path.tier < best
+            && connecting.is_some_and(|since| cx.now < since + cx.config.timeouts.better_path)
     };
     (!paths.iter().any(is_awaited)).then_some(best)
 }
@@ -65,7 +66,7 @@ pub(super) fn choose(
         let mut window = (chunk * deepest as u64) as f64 * part;
         if let Some(rate) = path.rate.get().filter(|_| usable.len() > 1) {
             // More than this would only queue and be dropped on a slow link, and be lost with it.
-            let horizon = cx.config.patience / 2 + path.latency.least * 2;
+            let horizon = cx.config.timeouts.path_queue + path.latency.least * 2;
             window = window.min(rate * horizon.as_secs_f64());
         }
         let chunk = chunk.min(window as u64 / 2).max(smallest);
@@ -75,7 +76,8 @@ pub(super) fn choose(
         };
         let done_in = (path.outstanding + chunk.min(backlog)) as f64 / rate(path);
         // A path that was slow is measured again now and then, or it would never be seen to mend.
-        let is_slow = rate(path) < best_rate / 2.0 && !path.rate.is_stale(cx.now);
+        let is_slow =
+            rate(path) < best_rate / 2.0 && path.rate.idle(cx.now) <= cx.config.timeouts.stale_rate;
         let only_delays = is_slow && done_in > alone;
         (path.taken(place) < depth && !only_delays).then_some((done_in, path.id, chunk))
     };
@@ -101,5 +103,5 @@ pub(super) fn overtakes(cx: &Context, rival: &Path, slow: &Path) -> Option<f64> 
     let theirs = (rival.outstanding + slow.outstanding) as f64 / rival_rate;
     let ours = slow.outstanding as f64 / slow_rate;
     let speedup = rival.rate.sustained()? / slow_rate;
-    (ours > 2.0 * theirs + cx.config.patience.as_secs_f64()).then_some(speedup)
+    (ours > 2.0 * theirs + cx.config.timeouts.patience.as_secs_f64()).then_some(speedup)
 }

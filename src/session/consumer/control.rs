@@ -118,7 +118,7 @@ impl Control {
     /// From when the peer counts as out of reach, unless it is heard before. `last_heard` covers the
     /// paths too, since on a slow link an answer queues behind the bytes.
     pub fn out_of_reach(&self, cx: &Context, last_heard: Option<Instant>) -> Option<Instant> {
-        let grace = self.patience(cx) + cx.config.patience;
+        let grace = self.patience(cx) + cx.config.timeouts.patience;
         let from = match &self.connection {
             Some(connection) => connection.pinged?.max(connection.heard) + grace,
             None => cx.now,
@@ -128,12 +128,12 @@ impl Control {
 
     /// How long the peer may take over an answer.
     pub fn patience(&self, cx: &Context) -> Duration {
-        self.latency.timeout().max(cx.config.patience)
+        self.latency.timeout().max(cx.config.timeouts.patience)
     }
 
     /// Starts dialling, unless it has begun.
     pub fn search(&mut self, cx: &Context) {
-        let wait = if self.rounds == 0 { Duration::ZERO } else { cx.backoff(self.rounds - 1, 2) };
+        let wait = self.rounds.checked_sub(1).map_or(Duration::ZERO, |last| after_round(cx, last));
         self.search.get_or_insert(Search { since: cx.now, next_round: cx.now + wait });
     }
 
@@ -154,7 +154,7 @@ impl Control {
     pub fn heard(&mut self, cx: &mut Context) {
         let Some(connection) = &mut self.connection else { return };
         connection.heard = cx.now;
-        if cx.now - connection.since > cx.config.patience * 4 {
+        if cx.now - connection.since > cx.config.timeouts.connection_trial {
             self.rounds = 0;
         }
         self.end_search(cx);
@@ -163,8 +163,7 @@ impl Control {
     pub fn pong(&mut self, cx: &mut Context) {
         let Some(connection) = &mut self.connection else { return };
         if let Some(pinged) = connection.pinged.take() {
-            // A pause of the peer says nothing about its next answer.
-            self.latency.record((cx.now - pinged).min(cx.config.stall / 16));
+            self.latency.record((cx.now - pinged).min(cx.config.timeouts.longest_round_trip));
         }
         self.heard(cx);
     }
@@ -221,9 +220,8 @@ impl Control {
         let candidate = &mut self.candidates[dial.address];
         let earlier = candidate.failure.take().filter(|(earlier, _)| is_refusal(earlier));
         candidate.failure = Some((error, earlier.map_or(cx.now, |(_, since)| since)));
-        let limit = (cx.config.patience * 12).min(cx.config.stall / 2);
         let (failure, since) = self.refusal()?;
-        (cx.now - since >= limit).then(|| Change::Gone(failure.clone()))
+        (cx.now - since >= cx.config.timeouts.refusal).then(|| Change::Gone(failure.clone()))
     }
 
     /// If every address is turning us away: what the ticket's says, and since when they all have.
@@ -244,7 +242,7 @@ impl Control {
         } else if self.reached {
             Reason::Stalled.because(format!(
                 "the sidecar at {address} was silent for {:?}: it is frozen or cut off",
-                cx.config.stall
+                cx.config.timeouts.stall
             ))
         } else {
             Reason::PeerUnreachable.because(format!(
@@ -268,7 +266,7 @@ impl Control {
             }
         }
         if let Some(search) = self.search.as_mut().filter(|search| search.next_round <= cx.now) {
-            search.next_round = cx.now + cx.backoff(self.rounds, 2);
+            search.next_round = cx.now + after_round(cx, self.rounds);
             self.rounds += 1;
             (0..self.candidates.len()).for_each(|address| self.redial(cx, address));
         }
@@ -283,8 +281,8 @@ impl Control {
     fn watch_deadline(&self, cx: &Context, in_use: bool, moving: bool) -> Option<Instant> {
         let connection = self.connection.as_ref().filter(|_| in_use && self.search.is_none())?;
         Some(match connection.pinged {
-            None if connection.in_doubt || moving => connection.heard + cx.config.patience,
-            None => connection.heard + cx.config.patience * 10,
+            None if connection.in_doubt || moving => connection.heard + cx.config.timeouts.patience,
+            None => connection.heard + cx.config.timeouts.idle_ping,
             Some(pinged) => pinged.max(connection.heard) + self.patience(cx),
         })
     }
@@ -292,7 +290,7 @@ impl Control {
     fn redial(&mut self, cx: &mut Context, address: usize) {
         let is_pending = |dial: &&Dial| dial.address == address && !dial.is_check;
         let pending: Vec<_> = self.dials.iter().filter(is_pending).collect();
-        let spacing = (self.patience(cx) * 5).min(cx.config.stall / 4) * pending.len() as u32;
+        let spacing = cx.config.timeouts.hung_dial(self.patience(cx)) * pending.len() as u32;
         if pending.last().is_some_and(|newest| cx.now < newest.since + spacing) {
             return;
         }
@@ -318,7 +316,8 @@ impl Control {
     fn adopt(&mut self, cx: &mut Context, dial: &Dial, greeting: Greeting) {
         self.disconnect(cx);
         self.end_search(cx);
-        self.latency.record((cx.now - dial.since).min(cx.config.stall / 8) / 2);
+        // A dial takes two round trips.
+        self.latency.record(((cx.now - dial.since) / 2).min(cx.config.timeouts.longest_round_trip));
         self.reached = true;
         self.connection = Some(Connection {
             id: dial.id,
@@ -345,6 +344,10 @@ impl Control {
             cx.act(PeerAction::Disconnect(dial.id));
         }
     }
+}
+
+fn after_round(cx: &Context, round: u32) -> Duration {
+    cx.config.timeouts.backoff(round, cx.config.timeouts.longest_redial)
 }
 
 fn is_refusal(error: &DialError) -> bool {

@@ -43,9 +43,11 @@ pub(super) fn examine(
     let waiting = attempts.iter().filter_map(|attempt| attempt.waiting_since);
     let since = waiting.min().filter(|_| method != Method::Copy)?.max(path.heard);
     let twins = || rivals.iter().filter(|rival| rival.tier == path.tier);
-    let patience = path.patience(cx, twins().next().is_some(), peer.control).min(cx.config.stall);
+    let patience =
+        path.patience(cx, twins().next().is_some(), peer.control).min(cx.config.timeouts.stall);
     // One connection may wait long behind the others of its path.
-    let for_one = patience.max(path.patience(cx, false, peer.control)).min(cx.config.stall);
+    let for_one =
+        patience.max(path.patience(cx, false, peer.control)).min(cx.config.timeouts.stall);
     let is_overdue = |since: Instant, patience: Duration| {
         // After a pause of the peer, the path gets a while to catch up. On a busy machine such pauses
         // never cease, so they excuse only so much.
@@ -64,10 +66,9 @@ pub(super) fn examine(
         return None;
     }
     let silent = attempts.iter().filter_map(|attempt| {
-        // A connection that has answered was alive a moment ago, and on a crowded link it may wait
-        // long for its turn. One that has not may have died while it was idle.
+        // A connection that has not answered may have died while it was idle.
         let patience = match attempt.is_answered {
-            true => for_one.max(cx.config.stall / 4),
+            true => for_one.max(cx.config.timeouts.answer_silence),
             false => for_one,
         };
         let since = attempt.waiting_since.filter(|since| is_overdue(*since, patience))?;
@@ -77,8 +78,10 @@ pub(super) fn examine(
     if !silent.is_empty() {
         return Some(Finding::SilentConnections(silent));
     }
-    let settled = attempts.iter().any(|attempt| cx.now >= attempt.began + cx.config.patience);
-    let is_heard = cx.now < peer.last + cx.config.patience && cx.now >= peer.since + patience / 2;
+    let settled =
+        attempts.iter().any(|attempt| cx.now >= attempt.began + cx.config.timeouts.patience);
+    let is_heard =
+        cx.now < peer.last + cx.config.timeouts.patience && cx.now >= peer.since + patience / 2;
     let speedups = twins().filter_map(|twin| choice::overtakes(cx, twin, path));
     let speedup = speedups.reduce(f64::max).filter(|_| settled && is_heard)?;
     Some(Finding::Overtaken { crawls: speedup > CRAWL })

@@ -14,8 +14,6 @@ use super::{
 };
 use crate::handoff::{Address, limits};
 
-/// How long an unused peer keeps its connections and endpoints.
-const IDLE_PEER: Duration = Duration::from_secs(300);
 /// The peers that are being dialled for the first time at once, for narrow and for wide tickets.
 const FIRST_DIALS: [usize; 2] = [1024, 8];
 
@@ -96,8 +94,8 @@ impl Directory {
         }
         let until = match peer.control.searching_since() {
             _ if peer.is_retired || !is_known || is_crowded => cx.now,
-            Some(since) => since + cx.config.stall,
-            None => peer.last_used + IDLE_PEER,
+            Some(since) => since + cx.config.timeouts.stall,
+            None => peer.last_used + cx.config.timeouts.idle_peer,
         };
         if cx.now < until {
             return Some(until);

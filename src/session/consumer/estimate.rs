@@ -62,9 +62,9 @@ impl Rate {
         self.get().map(|rate| rate * (self.seconds / self.memory.as_secs_f64()).min(1.0))
     }
 
-    /// Whether the path has carried nothing for so long that it may have changed.
-    pub fn is_stale(&self, now: Instant) -> bool {
-        now > self.updated + self.memory * 20
+    /// How long the path has carried nothing.
+    pub fn idle(&self, now: Instant) -> Duration {
+        now - self.updated
     }
 
     /// `None` until the path has delivered something.

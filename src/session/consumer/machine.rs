@@ -18,7 +18,7 @@ use crate::{
     handoff::{Address, End, Failure, Key, Open, Reason, Release, Ticket, limits},
     layout::Tokens,
     reuse::Query,
-    session::{Devices, Opening, Request, Resume, timers::Timers},
+    session::{Devices, Opening, Request, Resume, deadlines::Deadlines},
 };
 
 /// The holds that may wait for rosters at once. Others leave the connecting to their loads.
@@ -39,7 +39,7 @@ pub struct Consumer {
     calls: Calls,
     /// The loads to come, by the job that asks for their rosters.
     preparing: BTreeMap<JobId, LoadRequest>,
-    timers: Timers<Timer>,
+    timers: Deadlines<Timer>,
     /// The peers that something has happened to since they were last flushed.
     touched: BTreeSet<PeerId>,
 }
@@ -53,7 +53,7 @@ impl Consumer {
             directory: Directory::default(),
             calls: Calls::default(),
             preparing: BTreeMap::new(),
-            timers: Timers::default(),
+            timers: Deadlines::default(),
             touched: BTreeSet::new(),
         }
     }
@@ -121,7 +121,7 @@ impl Consumer {
                 },
                 identity: request.identity.id(),
                 sidecar: self.cx.config.sidecar,
-                heartbeat: self.cx.config.stall / 4,
+                heartbeat: self.cx.config.timeouts.heartbeat,
                 request_id: request.request_id.clone(),
                 resume: Resume {
                     session,
@@ -256,7 +256,7 @@ impl Consumer {
     /// A producer ends every wait by its own limits. This is the bound for one that does not.
     fn longest_wait(&self) -> Duration {
         let config = &self.cx.config;
-        config.lease.max_age + config.lease.ttl + config.stall
+        config.lease.max_age + config.lease.ttl + config.timeouts.stall
     }
 
     fn check_room(&self, ticket: &Ticket) -> Result<(), Failure> {

@@ -107,7 +107,7 @@ impl Path {
             window: Window::new(cx.now),
             confirmations: Confirmations::default(),
             outstanding: 0,
-            rate: Rate::new(cx.now, cx.config.patience),
+            rate: Rate::new(cx.now, cx.config.timeouts.rate_memory),
             latency: Latency::default(),
             bytes: 0,
         }
@@ -203,7 +203,7 @@ impl Path {
             Ok(traits) => {
                 self.state = State::Up(traits);
                 self.is_proven = false;
-                self.rate = Rate::new(cx.now, cx.config.patience);
+                self.rate = Rate::new(cx.now, cx.config.timeouts.rate_memory);
                 if !was_new {
                     cx.act(PeerAction::Notice(Notice::PathUp {
                         peer: self.target.peer.clone(),
@@ -241,7 +241,7 @@ impl Path {
             _ if self.connecting.is_some() => return None,
             State::Down if !has_rival => {
                 let last = self.trouble.as_ref().map_or(self.next_probe, |trouble| trouble.last);
-                self.next_probe.min(last + cx.config.patience * 4)
+                self.next_probe.min(last + cx.config.timeouts.longest_lone_probe)
             }
             State::Down | State::Unreachable(_) => self.next_probe,
             _ => return None,
@@ -249,33 +249,38 @@ impl Path {
         Some(when)
     }
 
-    /// Probing an address costs a connection, and probing a fabric costs an endpoint.
     fn backoff(&self, cx: &Context) -> Duration {
-        cx.backoff(self.strikes, if self.transport.scope == Scope::Address { 20 } else { 60 })
+        let timeouts = &cx.config.timeouts;
+        let longest = match self.transport.scope {
+            Scope::Address => timeouts.longest_address_probe,
+            Scope::Devices | Scope::Local => timeouts.longest_fabric_probe,
+        };
+        timeouts.backoff(self.strikes, longest)
     }
 
     /// How long it may be silent. With `has_twin`, another path of its tier can take its ranges at
-    /// once, so a false alarm costs little. `control` is the patience of the control connection.
+    /// once. `control` is the patience of the control connection.
     pub fn patience(&self, cx: &Context, has_twin: bool, control: Duration) -> Duration {
+        let timeouts = &cx.config.timeouts;
         let least = match self.traits().map(|traits| traits.method) {
             Some(Method::Stream) if has_twin => {
                 // Bytes follow each other closely, so only the round trip can excuse a gap in them.
-                let least = (cx.config.patience * 2).max(self.latency.least * 3);
+                let least = timeouts.twin_silence.max(self.latency.least * 3);
                 return least * (1 << self.caution.min(2));
             }
-            Some(Method::Stream) => cx.config.patience * 3,
-            // A new endpoint has its connections to make first, and they cannot have gone stale.
-            // Starting again starts that again too, so it is tried only once.
+            Some(Method::Stream) => timeouts.lone_silence,
             Some(Method::Push) if !self.is_proven => {
-                return cx.config.stall / if self.strikes > 1 { 1 } else { 2 };
+                return if self.strikes > 1 {
+                    timeouts.stall
+                } else {
+                    timeouts.first_write_silence
+                };
             }
-            Some(Method::Pull) if !self.is_proven => cx.config.stall / 5,
-            // A read or a write shows no progress until its whole chunk has arrived.
-            _ => (cx.config.stall / 10).max(cx.config.patience * 3),
+            Some(Method::Pull) if !self.is_proven => timeouts.first_read_silence,
+            _ => timeouts.chunk_silence,
         };
         let usual = least.max(self.latency.timeout()).max(control * 2);
-        // However slow it has been, a second try must fit within the stall timeout.
-        (usual * (1 << self.caution.min(8))).min(least.max(cx.config.stall / 3))
+        (usual * (1 << self.caution.min(8))).min(least.max(timeouts.longest_silence))
     }
 
     /// Counts bytes that have arrived, or with none a sign of life.
@@ -292,7 +297,9 @@ impl Path {
         self.is_proven = true;
         self.strikes = 0;
         self.trouble = None;
-        if self.caution > 0 && self.struck.is_some_and(|when| cx.now > when + cx.config.stall) {
+        if self.caution > 0
+            && self.struck.is_some_and(|when| cx.now > when + cx.config.timeouts.stall)
+        {
             self.caution -= 1;
             self.struck = Some(cx.now);
         }

@@ -30,7 +30,7 @@ struct Pair {
 pub(super) struct Paths {
     all: BTreeMap<PathId, Path>,
     pairs: BTreeMap<Devices, Pair>,
-    /// Probing a fabric is dear, so it stops at this time unless loads keep coming.
+    /// Probing a fabric stops at this time, unless loads keep coming.
     wanted_until: Instant,
 }
 
@@ -152,7 +152,7 @@ impl Paths {
     }
 
     pub fn keep_probing(&mut self, cx: &mut Context) {
-        self.wanted_until = cx.now + cx.config.stall * 4;
+        self.wanted_until = cx.now + cx.config.timeouts.fabric_wanted;
         if self.pairs.values().any(|pair| pair.chosen.is_none()) {
             self.announce_choices(cx);
         }

@@ -21,7 +21,7 @@ use crate::{
     layout::Tokens,
     session::{
         Devices, Envelope, Opened, Ready, Reply, Request, Roster, Route, SessionKey, Support,
-        ToConsumer, ToProducer, channel::Gap, timers::Timers,
+        ToConsumer, ToProducer, channel::Gap, deadlines::Deadlines,
     },
 };
 
@@ -79,7 +79,7 @@ pub(super) struct Peer {
     scheduler: Scheduler,
     sessions: BTreeMap<SessionId, Session>,
     by_stream: BTreeMap<StreamId, SessionId>,
-    timers: Timers<SessionId>,
+    timers: Deadlines<SessionId>,
     rosters: BTreeMap<EngineId, Roster>,
     queued_calls: VecDeque<Call>,
     sent_calls: VecDeque<Call>,
@@ -101,7 +101,7 @@ impl Peer {
             scheduler: Scheduler::new(cx),
             sessions: BTreeMap::new(),
             by_stream: BTreeMap::new(),
-            timers: Timers::default(),
+            timers: Deadlines::default(),
             rosters: BTreeMap::new(),
             queued_calls: VecDeque::new(),
             sent_calls: VecDeque::new(),
@@ -210,7 +210,7 @@ impl Peer {
         }
         self.scheduler.remove(cx, id);
         session.phase = Phase::Closing;
-        session.deadline = cx.now + cx.config.stall;
+        session.deadline = cx.now + cx.config.timeouts.stall;
         session.send(cx, if done { ToProducer::Done } else { ToProducer::GiveUp });
         self.control.sent();
     }
@@ -327,15 +327,15 @@ impl Peer {
         let Some(session) = self.sessions.get(&id) else { return };
         // In a crowd, a session's messages queue behind the others'. That is not silence, for as long
         // as those are arriving.
-        let slack = cx.config.stall * (self.sessions.len() / SESSIONS_PER_STALL) as u32;
-        let excused = (session.deadline + slack).min(self.last_message + cx.config.stall);
+        let slack = cx.config.timeouts.stall * (self.sessions.len() / SESSIONS_PER_STALL) as u32;
+        let excused = (session.deadline + slack).min(self.last_message + cx.config.timeouts.stall);
         let deadline = session.deadline.max(excused);
         if cx.now < deadline {
             self.timers.arm(id, deadline);
             match session.stream_deadline(cx).map(|when| when + slack) {
                 Some(when) if cx.now < when => self.timers.arm(id, when),
                 Some(_) if self.control.searching_since().is_none() => self.attach(cx, id),
-                Some(_) => self.timers.arm(id, cx.now + cx.config.stall / 16),
+                Some(_) => self.timers.arm(id, cx.now + cx.config.timeouts.stream_recheck),
                 None => {}
             }
         } else if let Phase::Doubting(failure) = &session.phase {
@@ -348,7 +348,7 @@ impl Peer {
     /// Calls stall only when none of them is being answered.
     fn call_deadline(&self, cx: &Context) -> Option<Instant> {
         let oldest = self.sent_calls.front().or(self.queued_calls.front())?;
-        Some(oldest.since.max(self.last_answer) + cx.config.stall)
+        Some(oldest.since.max(self.last_answer) + cx.config.timeouts.stall)
     }
 
     fn take_calls(&mut self) -> Vec<Call> {

@@ -8,15 +8,17 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use super::stream::{Stream, StreamKey};
+use super::{
+    action::Context,
+    stream::{Stream, StreamKey},
+};
 use crate::session::Devices;
 
-/// A turn ends after so many ranges, or on a slow path after this long.
+/// A turn ends after so many ranges, or on a slow path by its timer.
 const TURN_RANGES: u32 = 32;
-const TURN_TIME: Duration = Duration::from_millis(100);
 
 /// The kinds of place that a path has for fetches.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,10 +80,10 @@ impl Queue {
 
     /// The stream at the front has been given a range at an ordinary place. A small one keeps its
     /// own line's turn until it is done.
-    pub fn served(&mut self, now: Instant, stream: StreamKey) {
-        let turn = self.turn.get_or_insert(Turn { stream, began: now, ranges: 0 });
+    pub fn served(&mut self, cx: &Context, stream: StreamKey) {
+        let turn = self.turn.get_or_insert(Turn { stream, began: cx.now, ranges: 0 });
         turn.ranges += 1;
-        if turn.ranges >= TURN_RANGES || now >= turn.began + TURN_TIME {
+        if turn.ranges >= TURN_RANGES || cx.now >= turn.began + cx.config.timeouts.turn {
             self.turn = None;
             self.lines[Place::Ordinary as usize].rotate_left(1);
         }

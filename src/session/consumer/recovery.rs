@@ -35,7 +35,7 @@ impl Scheduler {
         // Another path is given a while to come back, and a try once it has.
         let is_suspect = |other: &Path| attempt.damage.paths.contains(&Some(other.id));
         let is_awaited = |other: &&Path| other.may_work() && !(other.is_up() && is_suspect(other));
-        let has_hope = cx.now < since + cx.config.stall / 2
+        let has_hope = cx.now < since + cx.config.timeouts.better_path
             && self.paths.between(&path.target.devices).iter().any(is_awaited);
         let address = path.target.address.clone();
         let transport = path.transport.name;
@@ -143,7 +143,7 @@ impl Scheduler {
                     let why =
                         format!("{address} delivers a small fraction of what another path does");
                     path.strike(cx, now, now, Reason::TransportError.because(why));
-                    self.take_down(cx, id, cx.config.patience * 20);
+                    self.take_down(cx, id, cx.config.timeouts.longest_address_probe);
                 }
             }
         }
@@ -159,7 +159,7 @@ impl Scheduler {
             for ((session, _), stream) in self.streams.range(keys) {
                 let has_waited = |time: &Range<Instant>| {
                     let since = time.start.max(stream.wanting_since);
-                    stream.is_wanting() && time.end >= since + cx.config.stall
+                    stream.is_wanting() && time.end >= since + cx.config.timeouts.stall
                 };
                 // The producer's own answer comes first, and may take long.
                 let is_accepted = stream.wanted.early.is_none();

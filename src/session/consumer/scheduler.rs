@@ -92,7 +92,7 @@ impl Scheduler {
 
     /// The peer has been heard from.
     pub fn heard(&mut self, cx: &Context) {
-        if cx.now > self.peer.last + cx.config.patience * 2 + self.peer.control {
+        if cx.now > self.peer.last + cx.config.timeouts.pause + self.peer.control {
             self.peer.since = cx.now;
         }
         self.peer.last = cx.now;
@@ -271,14 +271,14 @@ impl Scheduler {
                 None => blocked += 1,
                 Some(()) => {
                     blocked = 0;
-                    queue.served(cx.now, key);
+                    queue.served(cx, key);
                 }
             }
             queues.push_back(queue);
         }
         self.queues = queues;
         if !self.attempts.is_empty() || !self.queues.is_empty() {
-            self.next_check.get_or_insert(cx.now + cx.config.patience / 2);
+            self.next_check.get_or_insert(cx.now + cx.config.timeouts.path_review);
         }
     }
 

@@ -48,7 +48,7 @@ impl Session {
             opening,
             phase: Phase::Running,
             began: cx.now,
-            deadline: cx.now + cx.config.stall,
+            deadline: cx.now + cx.config.timeouts.stall,
             is_answered: false,
             is_accepted: false,
             has_guessed: false,
@@ -103,7 +103,7 @@ impl Session {
     ) -> Result<Option<ToConsumer>, Gap> {
         self.is_answered = true;
         if matches!(self.phase, Phase::Running) {
-            self.deadline = cx.now + cx.config.stall;
+            self.deadline = cx.now + cx.config.timeouts.stall;
         }
         self.stream_heard = cx.now;
         let message = self.channel.receive(envelope);
@@ -119,7 +119,7 @@ impl Session {
     pub fn stream_deadline(&self, cx: &Context) -> Option<Instant> {
         let since = self.oldest_kept.map_or(self.stream_heard, |(_, since)| since);
         let is_watched = matches!(self.phase, Phase::Running);
-        self.stream.filter(|_| is_watched).map(|_| since + cx.config.stall * 5 / 8)
+        self.stream.filter(|_| is_watched).map(|_| since + cx.config.timeouts.stream_silence)
     }
 
     /// Sends a message that must arrive, now or on a later stream.

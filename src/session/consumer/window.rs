@@ -21,7 +21,7 @@ impl Peak {
 
     /// Older samples are forgotten only for one that `may_lower` the peak.
     fn record(&mut self, cx: &Context, sample: f64, may_lower: bool) {
-        if may_lower && cx.now > self.since + cx.config.patience * 10 {
+        if may_lower && cx.now > self.since + cx.config.timeouts.peak_memory {
             self.previous = std::mem::take(&mut self.current);
             self.since = cx.now;
         }

@@ -1,23 +1,19 @@
 //! What the producer's end asks of its driver.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc};
 
 use crate::{
     handoff::{Address, Cause, LeaseId, Open, SessionId, SidecarId, SlotId, Timing},
     layout::Plan,
     reuse::Chain,
-    session::{Envelope, Fetch, Secret, SlotTable, Step, ToConsumer},
+    session::{Envelope, Fetch, Secret, SlotTable, Step, Timeouts, ToConsumer},
 };
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub sidecar: SidecarId,
     pub lease: Timing,
-    pub stall: Duration,
-    /// A push that takes longer than this to gather is reported as waiting for a slot.
-    pub queue_notice: Duration,
-    /// How often a consumer whose streams have broken is checked for life.
-    pub probe_period: Duration,
+    pub timeouts: Timeouts,
     /// The size of the table of spent tickets.
     pub remembered: usize,
 }

@@ -21,7 +21,7 @@ use crate::{
     layout::Tokens,
     session::{
         Envelope, Fetch, Opened, Opening, Output, Ready, Reply, Request, Roster, Secret,
-        SessionKey, Source, ToConsumer, ToProducer, TransferError, timers::Timers,
+        SessionKey, Source, ToConsumer, ToProducer, TransferError, deadlines::Deadlines,
     },
 };
 
@@ -56,7 +56,7 @@ pub struct Producer {
     by_key: BTreeMap<SessionKey, SessionId>,
     by_secret: BTreeMap<Secret, SessionId>,
     peers: BTreeMap<SidecarId, Peer>,
-    timers: Timers<Timer>,
+    timers: Deadlines<Timer>,
     last_session: u64,
 }
 
@@ -78,7 +78,7 @@ impl Producer {
             by_key: BTreeMap::new(),
             by_secret: BTreeMap::new(),
             peers: BTreeMap::new(),
-            timers: Timers::default(),
+            timers: Deadlines::default(),
             last_session: 0,
         }
     }
@@ -223,7 +223,7 @@ impl Producer {
 
     fn refusal(&mut self, opening: &Opening) -> Option<Failure> {
         if let Some(producer) = opening.resume.producer {
-            let stall = self.cx.config.stall;
+            let stall = self.cx.config.timeouts.stall;
             return Some(Reason::PeerLost.because(match producer == self.cx.config.sidecar {
                 true => format!(
                     "the producer's sidecar has ended the session, which had no connection for its \
@@ -321,7 +321,7 @@ impl Producer {
         if let Some(peer) = self.peers.get_mut(&consumer) {
             peer.detached.insert(id);
             peer.address = session.opening.resume.address;
-            self.timers.arm(Timer::Probe(consumer), now + self.cx.config.probe_period);
+            self.timers.arm(Timer::Probe(consumer), now + self.cx.config.timeouts.consumer_probe);
         }
         self.settle(id, Ok(()));
     }
@@ -387,7 +387,7 @@ impl Producer {
                     let peer = self.peers.get(&consumer).filter(|peer| !peer.detached.is_empty());
                     if let Some(address) = peer.and_then(|peer| peer.address) {
                         self.cx.actions.push_back(Action::Probe(consumer, address));
-                        self.timers.arm(timer, now + self.cx.config.probe_period);
+                        self.timers.arm(timer, now + self.cx.config.timeouts.consumer_probe);
                     }
                 }
             }
@@ -480,7 +480,7 @@ impl Producer {
             return;
         }
         self.by_secret.remove(&session.secret);
-        session.phase = Phase::Failed(self.cx.now + self.cx.config.stall);
+        session.phase = Phase::Failed(self.cx.now + self.cx.config.timeouts.stall);
         session.stop_fetches(&mut self.cx, false);
         session.return_loans(&mut self.cx);
         session.send(&mut self.cx, ToConsumer::Failure { failure, no_engine });

@@ -23,7 +23,6 @@ use crate::{
 
 /// Above what a consumer can have in flight: its depth for each of a sidecar's ranks.
 const MAX_FETCHES: usize = 4096;
-const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(5);
 
 /// What all sessions share.
 pub(super) struct Context {
@@ -308,7 +307,7 @@ impl Session {
         let is_due = |one: &Served| due(cx, one, last_write).is_some_and(|when| when <= cx.now);
         let overdue = self.fetches.iter().filter(|(_, one)| is_due(one));
         let overdue: Vec<_> = overdue.map(|(id, one)| (*id, one.state)).collect();
-        let stall = cx.config.stall;
+        let stall = cx.config.timeouts.stall;
         let reclaimed = overdue.iter().filter(|(_, state)| *state == State::Lent).count();
         if reclaimed > 0 {
             cx.actions.push_back(Action::Reclaimed(reclaimed));
@@ -338,7 +337,7 @@ impl Session {
     pub fn expiry(&self, cx: &Context) -> Option<Instant> {
         match self.phase {
             Phase::Failed(until) => Some(until),
-            _ => self.stream.err().map(|broke| broke + cx.config.stall),
+            _ => self.stream.err().map(|broke| broke + cx.config.timeouts.stall),
         }
     }
 
@@ -362,16 +361,17 @@ impl Session {
 fn due(cx: &Context, served: &Served, last_write: Instant) -> Option<Instant> {
     match served.state {
         State::Staging | State::Packing { reported: true } => None,
-        State::Packing { reported: false } => Some(served.since + cx.config.queue_notice),
-        State::Lent | State::AwaitingVouch => Some(served.since + cx.config.stall),
+        State::Packing { reported: false } => Some(served.since + cx.config.timeouts.patience),
+        State::Lent | State::AwaitingVouch => Some(served.since + cx.config.timeouts.stall),
         State::Connecting | State::Writing { .. } => {
-            Some(served.since.max(last_write) + cx.config.stall)
+            Some(served.since.max(last_write) + cx.config.timeouts.stall)
         }
     }
 }
 
 fn heartbeat_period(cx: &Context, opening: &Opening) -> Duration {
-    opening.heartbeat.min(cx.config.lease.ttl / 3).max(SHORTEST_HEARTBEAT)
+    let timeouts = &cx.config.timeouts;
+    opening.heartbeat.clamp(timeouts.shortest_period, timeouts.renewal(cx.config.lease.ttl))
 }
 
 pub(super) fn refuse(what: &str) -> Failure {

@@ -5,18 +5,18 @@ use std::{
     time::Instant,
 };
 
-pub struct Timers<K> {
+pub struct Deadlines<K> {
     by_key: BTreeMap<K, Instant>,
     by_time: BTreeSet<(Instant, K)>,
 }
 
-impl<K> Default for Timers<K> {
+impl<K> Default for Deadlines<K> {
     fn default() -> Self {
         Self { by_key: BTreeMap::new(), by_time: BTreeSet::new() }
     }
 }
 
-impl<K: Copy + Ord> Timers<K> {
+impl<K: Copy + Ord> Deadlines<K> {
     /// Makes `key` due no later than `when`. An earlier deadline stays, so that frequent events cost
     /// no update. Whoever handles a due key must therefore check what is really due, and arm it again.
     pub fn arm(&mut self, key: K, when: Instant) {

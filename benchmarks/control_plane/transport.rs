@@ -7,15 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use kvferry::{
-    handoff::{Ledger, SlotId},
+    handoff::{Device, Failure, Ledger, Reason, SlotId},
     memory::Staging,
-    session::{
-        ConnectError, Fabric, Method, Output, PathTraits, Scope, SlotTable, Step, TransferError,
-        TransportInfo,
+    session::{ConnectError, Fabric, Method, PathTraits, Scope, SlotTable, TransportInfo},
+    transport::{
+        ConnectionState, Destination, Endpoint, Incoming, Outgoing, Server, SlotServer, Transport,
+        steps::{Gathered, PullReceiver, PullSender, Receiver, Sender, Step},
     },
-    transport::{ConnectionState, Destination, Endpoint, Incoming, Outgoing, Transfer, Transport},
 };
 use tokio::sync::oneshot;
 
@@ -92,13 +92,28 @@ impl Transport for Hollow {
         Box::pin(async { Ok(Arc::new(self.clone()) as _) })
     }
 
+    fn server(self: Arc<Self>) -> Server {
+        Server::Slots(self)
+    }
+}
+
+impl SlotServer for Hollow {
+    fn slots(&self, _: &Device) -> Result<SlotTable, Failure> {
+        Err(Reason::TransportError.because("the benchmark's transport has no memory"))
+    }
+
     fn serve(
         &self,
-        outgoing: &Outgoing,
-        _: Option<&(SlotTable, SlotId)>,
+        outgoing: Outgoing,
+        _: Option<(SlotTable, SlotId)>,
         _: &ConnectionState,
-    ) -> Option<Arc<dyn Transfer>> {
-        Some(Arc::new(Chunk { hardware: self.0.clone(), bytes: outgoing.fetch.bytes() }))
+    ) -> Result<Sender, Failure> {
+        let bytes = outgoing.fetch.bytes();
+        Ok(Sender::Pull(Arc::new(Chunk { hardware: self.0.clone(), bytes })))
+    }
+
+    fn reach_inbox(&self, _: &Device, _: &SlotTable, _: &ConnectionState) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
     }
 }
 
@@ -117,8 +132,8 @@ impl Endpoint for Hollow {
         }
     }
 
-    fn fetch(self: Arc<Self>, incoming: Incoming) -> Arc<dyn Transfer> {
-        Arc::new(Chunk { hardware: self.0.clone(), bytes: incoming.fetch.bytes() })
+    fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {
+        Receiver::Pull(Arc::new(Chunk { hardware: self.0.clone(), bytes: incoming.fetch.bytes() }))
     }
 }
 
@@ -127,20 +142,25 @@ struct Chunk {
     bytes: u64,
 }
 
-impl Transfer for Chunk {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
+impl PullReceiver for Chunk {
+    fn reserve(self: Arc<Self>) -> Step<SlotId> {
+        Box::pin(async { Ok(SlotId(0)) })
+    }
+
+    fn read(self: Arc<Self>, _: SlotId) -> Step {
+        Box::pin(async move { self.hardware.read(self.bytes).map(Ok).await })
+    }
+
+    fn scatter(self: Arc<Self>, _: u32) -> Step {
+        Box::pin(async move { self.hardware.copy().map(Ok).await })
+    }
+}
+
+impl PullSender for Chunk {
+    fn gather(self: Arc<Self>) -> Step<Gathered> {
         Box::pin(async move {
-            let slot = SlotId(0);
-            match step {
-                Step::Reserve => return Ok(Output::Reserved { slot, inbox: None }),
-                Step::Read(_) => self.hardware.read(self.bytes).await,
-                _ => self.hardware.copy().await,
-            }
-            Ok(if step == Step::Gather {
-                Output::Gathered { slot, checksum: 0 }
-            } else {
-                Output::Done
-            })
+            self.hardware.copy().await;
+            Ok(Gathered { slot: SlotId(0), checksum: 0 })
         })
     }
 }

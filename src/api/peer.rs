@@ -74,8 +74,8 @@ async fn connection(node: Arc<Node>, routes: Routes, socket: TcpStream) -> io::R
     if timeout(dialler.stall, socket.peek(&mut first)).await?? == 0 {
         return Ok(());
     }
-    if let Some(transport) = node.claimant(first[0]) {
-        return node.serve_data(transport, socket).await.map_err(|error| match error {
+    if let Some(server) = node.stream_server(first[0]) {
+        return node.serve_data(server, socket).await.map_err(|error| match error {
             TransferError::Fatal(failure) => io::Error::other(failure),
             other => io::Error::other(other),
         });
@@ -179,8 +179,8 @@ impl pb::peer_server::Peer for Service {
     ) -> tonic::Result<Response<pb::SlotsReply>> {
         let pb::SlotsRequest { version, device } = request.into_inner();
         wire::check_version(version).map_err(status)?;
-        let slots = device.parse().ok().and_then(|device| self.0.serve_slots(&device));
-        let none = || status(Reason::TransportError.because("no NIXL agent serves that device"));
-        Ok(Response::new((&slots.ok_or_else(none)?.map_err(status)?).into()))
+        let unknown = |_| Reason::TransportError.because("that is not the name of a device");
+        let slots = device.parse().map_err(unknown).and_then(|device| self.0.serve_slots(&device));
+        Ok(Response::new((&slots.map_err(status)?).into()))
     }
 }

@@ -15,8 +15,7 @@ use tokio::{
 
 use crate::{
     handoff::{Failure, Reason},
-    session::{Output, Step, TransferError},
-    transport::Transfer,
+    session::{Output, TransferError},
 };
 
 /// A timer that fires this late shows that the process was paused.
@@ -103,11 +102,9 @@ impl<M: Machine> Driver<M> {
 
 /// Runs a step. One that panics fails its load, which would otherwise wait for it in vain.
 pub(super) async fn run_step(
-    transfer: Arc<dyn Transfer>,
-    step: Step,
+    step: impl Future<Output = Result<Output, TransferError>>,
 ) -> Result<Output, TransferError> {
-    let result = AssertUnwindSafe(async { transfer.run(step).await }).catch_unwind().await;
-    result.unwrap_or_else(|_| Err(panicked().into()))
+    AssertUnwindSafe(step).catch_unwind().await.unwrap_or_else(|_| Err(panicked().into()))
 }
 
 pub(super) fn panicked() -> Failure {
@@ -116,21 +113,11 @@ pub(super) fn panicked() -> Failure {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::future::BoxFuture;
-
     use super::*;
-
-    struct Faulty;
-
-    impl Transfer for Faulty {
-        fn run(self: Arc<Self>, _: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
-            Box::pin(async { panic!("a bug in a transport") })
-        }
-    }
 
     #[tokio::test]
     async fn a_step_that_panics_fails_its_load() {
-        let result = run_step(Arc::new(Faulty), Step::Receive).await;
+        let result = run_step(async { panic!("a bug in a transport") }).await;
         assert!(matches!(result, Err(TransferError::Fatal(why)) if why == panicked()));
     }
 }

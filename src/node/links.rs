@@ -21,12 +21,12 @@ use crate::{
     handoff::{Address, EngineId, Reason},
     memory::{self, DeviceStaging, Loan},
     session::{
-        ConnectError, Envelope, FetchId, Greeting, Method, Scope, Step, ToProducer,
+        ConnectError, Envelope, FetchId, Greeting, Method, ReceiveStep, Scope, ToProducer,
         consumer::{
             ConnectionId, Event, FetchOrder, LoadId, PathId, PathOrder, PeerAction, StreamId,
         },
     },
-    transport::{Destination, Endpoint, Incoming, Introduce, Sink, Transfer, Transports},
+    transport::{Destination, Endpoint, Incoming, Introduce, Sink, Transports, steps::Receiver},
 };
 
 /// Above all that a session keeps unacknowledged.
@@ -67,7 +67,7 @@ struct OpenStream {
 }
 
 struct Running {
-    transfer: Arc<dyn Transfer>,
+    transfer: Receiver,
     sink: Arc<Sink>,
     /// Whether its step is one long copy, which belongs on a data thread.
     is_bulk: bool,
@@ -233,10 +233,10 @@ impl Links {
         self.fetches.insert(id, Running { transfer, sink, is_bulk, step: None });
     }
 
-    fn run(&mut self, id: FetchId, step: Step, reporter: impl Reporter) {
+    fn run(&mut self, id: FetchId, step: ReceiveStep, reporter: impl Reporter) {
         let Some(running) = self.fetches.get_mut(&id) else { return };
         let threads = if running.is_bulk { &self.wiring.data } else { &self.wiring.control };
-        let result = run_step(running.transfer.clone(), step);
+        let result = run_step(running.transfer.clone().run(step));
         let task = threads.spawn(async move { reporter.report(Event::Stepped(id, result.await)) });
         running.step = Some(AbortOnDropHandle::new(task));
     }

@@ -41,7 +41,9 @@ use crate::{
         consumer::DialError,
         producer::{Action, Config, Grant, Producer, Service, StreamId, TransferId, Ungranted},
     },
-    transport::{ConnectionState, Dialler, Grants, Outgoing, Transfer, Transports},
+    transport::{
+        ConnectionState, Dialler, Grants, Outgoing, SlotServer, Transports, steps::Sender,
+    },
     wire::{Unreadable, pb},
 };
 
@@ -77,13 +79,13 @@ struct OpenStream {
 }
 
 struct Running {
-    transfer: Arc<dyn Transfer>,
+    transfer: Sender,
     step: Option<AbortOnDropHandle<()>>,
 }
 
 struct State {
     machine: Producer,
-    transports: Arc<Transports>,
+    server: Arc<dyn SlotServer>,
     shelves: Arc<Shelves>,
     last_id: Arc<AtomicU64>,
     dialler: Dialler,
@@ -110,7 +112,7 @@ impl Machine for State {
                 Action::Begin(id, stream, service) => self.begin(id, stream, service),
                 Action::Run(id, step) => {
                     let Some(running) = self.transfers.get_mut(&id) else { continue };
-                    let result = run_step(running.transfer.clone(), step);
+                    let result = run_step(running.transfer.clone().run(step));
                     let driver = driver.clone();
                     running.step = Some(AbortOnDropHandle::new(self.control.spawn(async move {
                         let result = result.await;
@@ -220,14 +222,9 @@ impl State {
         let Some(outgoing) = self.outgoing(grant, fetch) else { return };
         let caller = self.streams.get(&stream).map(|stream| stream.caller.clone());
         let state = caller.unwrap_or_default().state;
-        let mut transports = self.transports.all().iter();
-        match transports.find_map(|one| one.serve(&outgoing, target.as_ref(), &state)) {
-            Some(transfer) => drop(self.transfers.insert(id, Running { transfer, step: None })),
-            None => {
-                let why = "the producer's --transport rules out what the consumer has asked for";
-                let failure = Reason::TransportError.because(why);
-                self.machine.stepped(Instant::now(), id, Err(failure.into()));
-            }
+        match self.server.serve(outgoing, target, &state) {
+            Ok(transfer) => drop(self.transfers.insert(id, Running { transfer, step: None })),
+            Err(failure) => self.machine.stepped(Instant::now(), id, Err(failure.into())),
         }
     }
 }
@@ -277,7 +274,7 @@ impl ProducerDriver {
         let last_id = Arc::<AtomicU64>::default();
         let state = State {
             machine: Producer::new(config, Instant::now()),
-            transports,
+            server: transports.slot_server(),
             shelves: shelves.clone(),
             last_id: last_id.clone(),
             dialler: settings.dialler.clone(),

@@ -24,7 +24,7 @@ use crate::{
     handoff::{Address, Device, Digest, EngineId, Failure, Release, Ticket},
     reuse::{Match, Query},
     session::{Envelope, Greeting, Reply, Request, SlotTable, ToConsumer, TransferError},
-    transport::{AgentView, Description, StartError, Transport, Unavailable},
+    transport::{AgentView, Description, StartError, StreamServer, Transport, Unavailable},
     wire::{self, pb},
 };
 
@@ -167,28 +167,27 @@ impl Node {
 
     /// Connects to a consumer's inbox. A failure is left for the first push to meet and to name.
     pub async fn serve_introduction(&self, device: &Device, inbox: &SlotTable, caller: &Caller) {
-        for transport in self.services.transports.all() {
-            let reach = transport.reach_inbox(device, inbox, &caller.state);
-            tokio::time::timeout(self.settings().stall(), reach).await.ok();
-        }
+        let server = self.services.transports.slot_server();
+        let reach = server.reach_inbox(device, inbox, &caller.state);
+        tokio::time::timeout(self.settings().stall(), reach).await.ok();
     }
 
-    pub fn serve_slots(&self, device: &Device) -> Option<Result<SlotTable, Failure>> {
-        self.services.transports.all().iter().find_map(|transport| transport.slots(device))
+    pub fn serve_slots(&self, device: &Device) -> Result<SlotTable, Failure> {
+        self.services.transports.slot_server().slots(device)
     }
 
-    /// The transport whose own connections begin with this byte.
-    pub fn claimant(&self, first_byte: u8) -> Option<Arc<dyn Transport>> {
-        self.services.transports.all().iter().find(|one| one.claims(first_byte)).cloned()
+    /// The server whose own connections begin with this byte.
+    pub fn stream_server(&self, first_byte: u8) -> Option<Arc<dyn StreamServer>> {
+        self.services.transports.stream_server(first_byte)
     }
 
     /// Serves a transport's own connection until it closes or breaks.
     pub async fn serve_data(
         &self,
-        transport: Arc<dyn Transport>,
+        server: Arc<dyn StreamServer>,
         socket: TcpStream,
     ) -> Result<(), TransferError> {
-        let result = transport.accept(socket, self.services.producer.clone()).await;
+        let result = server.accept(socket, self.services.producer.clone()).await;
         if matches!(result, Err(TransferError::Damaged)) {
             METRICS.damaged();
         }

@@ -18,6 +18,6 @@ pub use messages::{
 };
 pub use timing::Timeouts;
 pub use transfer::{
-    ChunkSizes, ConnectError, Devices, Fabric, Method, Output, PathTraits, Progress, Route,
-    SMALL_PLACES, Scope, Step, TransferError, TransportInfo, URGENT_BYTES,
+    ChunkSizes, ConnectError, Devices, Fabric, Method, Output, PathTraits, Progress, ReceiveStep,
+    Route, SMALL_PLACES, Scope, SendStep, TransferError, TransportInfo, URGENT_BYTES,
 };

@@ -151,23 +151,27 @@ pub enum ConnectError {
     Broken(Failure),
 }
 
-/// One thing that a transport does for a fetch.
+/// One thing that a transport does for a fetch at the consumer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// The consumer takes a slot for a pull or a push.
+pub enum ReceiveStep {
+    /// Takes a slot for a pull or a push.
     Reserve,
-    /// The consumer reads this slot of the producer's into its own.
+    /// Reads this slot of the producer's into ours.
     Read(SlotId),
-    /// The consumer checks its slot against the checksum, if it asked for one, and copies it into
-    /// the pool.
+    /// Checks our slot against the checksum, if one was asked for, and copies it into the pool.
     Scatter { checksum: u32 },
-    /// The consumer does all of a copy or a stream, and reports its progress meanwhile.
+    /// Does all of a copy or a stream, and reports its progress meanwhile.
     Receive,
-    /// The producer connects to the consumer's inbox.
+}
+
+/// The same at the producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendStep {
+    /// Connects to the consumer's inbox.
     Connect,
-    /// The producer takes a slot, and copies the range into it.
+    /// Takes a slot, and copies the range into it.
     Gather,
-    /// The producer writes its slot into the consumer's.
+    /// Writes that slot into the consumer's.
     Write,
 }
 
@@ -190,7 +194,7 @@ pub enum Output {
     Done,
 }
 
-/// How far [`Step::Receive`] has got, in bytes from the start of its range. The first report says
+/// How far [`ReceiveStep::Receive`] has got, in bytes from the start of its range. The first report says
 /// that the wait for the peer has begun, and each later one that the peer has been heard.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {

@@ -11,18 +11,23 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
-use super::{settings::Mode, sink::Sink, topology::UnknownNic, unavailable::Unavailable};
+use super::{
+    settings::Mode,
+    sink::Sink,
+    steps::{Receiver, Sender},
+    topology::UnknownNic,
+    unavailable::Unavailable,
+};
 use crate::{
-    handoff::{Address, Device, Failure, Reason, SidecarId, SlotId},
+    handoff::{Address, Device, Failure, SidecarId, SlotId},
     memory::{DeviceStaging, Stream},
     session::{
-        ConnectError, Fetch, Output, PathTraits, Secret, SlotTable, Step, Support, TransferError,
-        TransportInfo, producer::Ungranted,
+        ConnectError, Fetch, PathTraits, Secret, SlotTable, Support, TransferError, TransportInfo,
+        producer::Ungranted,
     },
 };
 
-/// Dropping any of the futures that these traits return is safe at any moment. What it still has in
-/// flight lands in a quarantined slot or a closed socket, or holds the pages until it is over.
+/// Any future that these traits return may be dropped at any moment, as a step may.
 pub trait Transport: Send + Sync {
     fn info(&self) -> TransportInfo;
 
@@ -40,42 +45,8 @@ pub trait Transport: Send + Sync {
     /// The consumer's end: makes a path to a peer.
     fn connect(&self, to: Destination) -> BoxFuture<'_, Result<Arc<dyn Endpoint>, ConnectError>>;
 
-    /// The producer's end of a pull: what a consumer needs to read a device's slots, or why it
-    /// cannot be taken on now.
-    fn slots(&self, _: &Device) -> Option<Result<SlotTable, Failure>> {
-        None
-    }
-
-    /// The producer's end of a pull, or with a `target` of a push.
-    fn serve(
-        &self,
-        _: &Outgoing,
-        _target: Option<&(SlotTable, SlotId)>,
-        _: &ConnectionState,
-    ) -> Option<Arc<dyn Transfer>> {
-        None
-    }
-
-    /// The producer's end of a push, ahead of the first: connects to the consumer's inbox.
-    fn reach_inbox<'a>(
-        &'a self,
-        _: &'a Device,
-        _: &'a SlotTable,
-        _: &'a ConnectionState,
-    ) -> BoxFuture<'a, ()> {
-        Box::pin(async {})
-    }
-
-    /// Whether a connection to the peers' port that begins with this byte is for [`Self::accept`].
-    fn claims(&self, _first_byte: u8) -> bool {
-        false
-    }
-
-    /// The producer's end of a stream: serves a connection until it closes. It begins on a control
-    /// thread.
-    fn accept(&self, _: TcpStream, _: Arc<dyn Grants>) -> BoxFuture<'_, Result<(), TransferError>> {
-        Box::pin(async { Ok(()) })
-    }
+    /// The producer's end.
+    fn server(self: Arc<Self>) -> Server;
 
     /// For each of its own threads, a name and a future that resolves once that has come round.
     fn threads(&self) -> Vec<(String, BoxFuture<'static, ()>)> {
@@ -83,25 +54,57 @@ pub trait Transport: Send + Sync {
     }
 }
 
+/// How a transport's fetches reach the producer.
+pub enum Server {
+    /// The consumer is this very sidecar, and takes its grants itself.
+    Local,
+    /// On their session's stream, as pulls and pushes.
+    Slots(Arc<dyn SlotServer>),
+    /// On connections of the transport's own, to the peers' port.
+    Streams(Arc<dyn StreamServer>),
+}
+
+pub trait SlotServer: Send + Sync {
+    /// What a consumer needs to read a device's slots, or why it cannot be taken on now.
+    fn slots(&self, device: &Device) -> Result<SlotTable, Failure>;
+
+    /// Begins a pull, or with a `target` a push.
+    fn serve(
+        &self,
+        outgoing: Outgoing,
+        target: Option<(SlotTable, SlotId)>,
+        state: &ConnectionState,
+    ) -> Result<Sender, Failure>;
+
+    /// Connects to the consumer's inbox ahead of the first push.
+    fn reach_inbox<'a>(
+        &'a self,
+        device: &'a Device,
+        inbox: &'a SlotTable,
+        state: &'a ConnectionState,
+    ) -> BoxFuture<'a, ()>;
+}
+
+pub trait StreamServer: Send + Sync {
+    /// What its connections begin with.
+    fn first_byte(&self) -> u8;
+
+    /// Serves a connection until it closes. It begins on a control thread.
+    fn accept(
+        &self,
+        socket: TcpStream,
+        grants: Arc<dyn Grants>,
+    ) -> BoxFuture<'_, Result<(), TransferError>>;
+}
+
 /// The consumer's end of a path. Dropping it closes the path, once its transfers have gone too.
 pub trait Endpoint: Send + Sync {
     fn traits(&self) -> PathTraits;
 
-    fn fetch(self: Arc<Self>, incoming: Incoming) -> Arc<dyn Transfer>;
+    fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver;
 
     /// Drops whatever connections it keeps idle.
     fn refresh(&self) {}
-}
-
-/// Either end of one fetch. It owns its slot, if it has one.
-pub trait Transfer: Send + Sync {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>>;
-
-    /// No further step will be run, so the slot is to go back, or into quarantine.
-    fn abandon(&self) {}
-
-    /// The producer will not write to the slot again.
-    fn settle(&self) {}
 }
 
 /// Why a sidecar cannot serve a device.
@@ -194,10 +197,4 @@ impl ConnectionState {
         let value = kept.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(T::default()));
         value.clone().downcast().unwrap_or_default()
     }
-}
-
-/// The error for a step that a transfer's method does not have.
-pub(super) fn no_such_step(step: Step) -> TransferError {
-    let why = format!("a transfer cannot {step:?} at this point");
-    Reason::TransportError.because(why).into()
 }

@@ -6,17 +6,16 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::{
-    interface::{Destination, Endpoint, Grants, Incoming, Transfer, Transport, no_such_step},
+    interface::{Destination, Endpoint, Grants, Incoming, Server, Transport},
     sink::gather,
+    steps::{Receiver, Step, WholeReceiver},
     threads::DataThreads,
 };
 use crate::{
     handoff::{Device, Reason},
     layout::zip,
     memory,
-    session::{
-        ConnectError, Fabric, Method, Output, PathTraits, Scope, Step, TransferError, TransportInfo,
-    },
+    session::{ConnectError, Fabric, Method, PathTraits, Scope, TransferError, TransportInfo},
 };
 
 /// Long enough that handing it to a thread costs little, and short enough that another load, or a
@@ -57,6 +56,10 @@ impl Transport for Local {
         let path = LocalPath { traits, grants: to.grants, threads: self.threads.clone() };
         Box::pin(async { Ok(Arc::new(path) as _) })
     }
+
+    fn server(self: Arc<Self>) -> Server {
+        Server::Local
+    }
 }
 
 struct LocalPath {
@@ -70,8 +73,8 @@ impl Endpoint for LocalPath {
         self.traits.clone()
     }
 
-    fn fetch(self: Arc<Self>, incoming: Incoming) -> Arc<dyn Transfer> {
-        Arc::new(LocalCopy { path: self, incoming })
+    fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {
+        Receiver::Whole(Arc::new(LocalCopy { path: self, incoming }))
     }
 }
 
@@ -81,7 +84,7 @@ struct LocalCopy {
 }
 
 impl LocalCopy {
-    async fn copy(&self) -> Result<Output, TransferError> {
+    async fn copy(&self) -> Result<(), TransferError> {
         let Incoming { secret, fetch, sink, staging, .. } = &self.incoming;
         // The session's own word of why it ended is on its way, and is what the load reports.
         let ended = |_| TransferError::Broken(Reason::LeaseGone.because("the session has ended"));
@@ -103,17 +106,12 @@ impl LocalCopy {
                 }
             }
         }
-        Ok(Output::Done)
+        Ok(())
     }
 }
 
-impl Transfer for LocalCopy {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
-        Box::pin(async move {
-            match step {
-                Step::Receive => self.copy().await,
-                _ => Err(no_such_step(step)),
-            }
-        })
+impl WholeReceiver for LocalCopy {
+    fn receive(self: Arc<Self>) -> Step {
+        Box::pin(async move { self.copy().await })
     }
 }

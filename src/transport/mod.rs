@@ -12,6 +12,7 @@ pub mod nixl;
 mod set;
 mod settings;
 mod sink;
+pub mod steps;
 mod tcp;
 mod threads;
 pub mod tls;
@@ -21,7 +22,7 @@ mod unavailable;
 pub use dial::{AllowList, Dialler, go_first, keep_alive};
 pub use interface::{
     ConnectionState, DataRequest, Destination, Endpoint, Grants, Incoming, Introduce, Outgoing,
-    RequestCodec, StartError, Transfer, Transport,
+    RequestCodec, Server, SlotServer, StartError, StreamServer, Transport,
 };
 pub use nixl::AgentView;
 pub use set::{Description, ROUTES, Transports};

@@ -6,7 +6,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::{
     dial::Dialler,
-    interface::{RequestCodec, StartError, Transport},
+    interface::{RequestCodec, Server, SlotServer, StartError, StreamServer, Transport},
     local::Local,
     nixl::{AgentView, Nixl},
     settings::{Mode, Settings},
@@ -76,6 +76,23 @@ impl Transports {
 
     pub fn all(&self) -> &[Arc<dyn Transport>] {
         &self.all
+    }
+
+    /// Pulls and pushes do not name their transport, so the most preferred that has slots gets them.
+    pub fn slot_server(&self) -> Arc<dyn SlotServer> {
+        let preferred = self.all.iter().find_map(|transport| match transport.clone().server() {
+            Server::Slots(server) => Some(server),
+            Server::Local | Server::Streams(_) => None,
+        });
+        preferred.unwrap_or_else(|| self.nixl.clone())
+    }
+
+    /// The server whose connections begin with this byte.
+    pub fn stream_server(&self, first_byte: u8) -> Option<Arc<dyn StreamServer>> {
+        self.all.iter().find_map(|transport| match transport.clone().server() {
+            Server::Streams(server) => (server.first_byte() == first_byte).then_some(server),
+            Server::Local | Server::Slots(_) => None,
+        })
     }
 
     pub fn describe(&self) -> Description {

@@ -17,8 +17,8 @@ use kvferry::{
     layout::{BlockId, Blocks, Layout, Plan, Tokens},
     memory::Staging,
     session::{
-        Checksums, Envelope, Fabric, FetchId, Greeting, Method, Output, PathTraits, Roster, Scope,
-        Secret, Source, Step, Support, Timeouts, ToProducer, TransportInfo,
+        Checksums, Envelope, Fabric, FetchId, Greeting, Method, Output, PathTraits, ReceiveStep,
+        Roster, Scope, Secret, Source, Support, Timeouts, ToProducer, TransportInfo,
         consumer::{self, Consumer, Event, LoadId, LoadRequest, PeerAction, PeerId},
         producer::{self, Producer, TransferId},
     },
@@ -325,15 +325,15 @@ impl World {
             PeerAction::Begin(order) => {
                 self.fetches.insert(order.fetch.id, (order.plan, order.fetch.range));
             }
-            PeerAction::Run(id, Step::Reserve) => self.receive.waiting.push_back(id),
-            PeerAction::Run(id, Step::Read(_)) => {
+            PeerAction::Run(id, ReceiveStep::Reserve) => self.receive.waiting.push_back(id),
+            PeerAction::Run(id, ReceiveStep::Read(_)) => {
                 let range = &self.fetches[&id].1;
                 let time = (range.end - range.start) as f64 / self.hardware.link_rate;
                 self.link_free = self.link_free.max(self.now) + time;
                 let delay = self.link_free - self.now + self.hardware.read_delay;
                 self.after(delay, move |world| world.tell(Event::Stepped(id, Ok(Output::Done))));
             }
-            PeerAction::Run(id, Step::Scatter { .. }) => {
+            PeerAction::Run(id, ReceiveStep::Scatter { .. }) => {
                 self.copy(1, Work::Scatter(id), self.fetches[&id].clone());
             }
             PeerAction::Forget { fetch, .. } => {

@@ -11,8 +11,8 @@ use kvferry::{
     handoff::{Reason, SidecarId, SlotId},
     layout::Plan,
     session::{
-        ConnectError, Fabric, Fetch, FetchId, Method, Output, PathTraits, Progress, Secret,
-        SlotTable, Step, TransferError,
+        ConnectError, Fabric, Fetch, FetchId, Method, Output, PathTraits, Progress, ReceiveStep,
+        Secret, SendStep, SlotTable, TransferError,
         consumer::{Event, FetchOrder, LoadId, PathId, PathOrder, PeerId},
         producer::{Grant, Service, TransferId},
     },
@@ -265,14 +265,14 @@ impl World {
         consumer.write(load, &plan, range, bytes);
     }
 
-    pub fn run_for_consumer(&mut self, at: usize, id: FetchId, step: Step) {
+    pub fn run_for_consumer(&mut self, at: usize, id: FetchId, step: ReceiveStep) {
         let consumer = &mut self.consumers[at];
         let one = consumer.fetches[&id].clone();
         match step {
-            Step::Reserve => consumer.slots.ask(id, one.path.producer),
-            Step::Read(theirs) => self.read(at, &one, theirs),
-            Step::Receive => self.request_stream(at, one),
-            Step::Scatter { checksum: theirs } => {
+            ReceiveStep::Reserve => consumer.slots.ask(id, one.path.producer),
+            ReceiveStep::Read(theirs) => self.read(at, &one, theirs),
+            ReceiveStep::Receive => self.request_stream(at, one),
+            ReceiveStep::Scatter { checksum: theirs } => {
                 let bytes = consumer.slots.bytes[consumer.slots.of(id).0 as usize].clone();
                 let time = self.clock.now + self.clock.draw(0..3);
                 self.clock.at_sidecar(time, consumer.id, move |world| {
@@ -284,7 +284,6 @@ impl World {
                     world.report(at, id, Event::Stepped(id, result));
                 });
             }
-            _ => unreachable!("a consumer does not {step:?}"),
         }
     }
 
@@ -441,23 +440,23 @@ impl World {
         });
     }
 
-    pub fn run_for_producer(&mut self, at: usize, id: TransferId, step: Step) {
+    pub fn run_for_producer(&mut self, at: usize, id: TransferId, step: SendStep) {
         let producer = &mut self.producers[at];
         let Sending { link, service } = &producer.transfers[&id];
         let link = *link;
         let target = service.target.as_ref().map(|(inbox, slot)| (inbox.base, *slot));
         match (step, target) {
-            (Step::Gather, _) => {
+            (SendStep::Gather, _) => {
                 producer.vouched.extend(target.map(|(inbox, _)| inbox));
                 producer.slots.ask(id, service.grant.consumer);
             }
-            (Step::Connect, Some((inbox, _))) => {
+            (SendStep::Connect, Some((inbox, _))) => {
                 let vouched = producer.vouched.contains(&inbox);
                 let time = if vouched { self.clock.now } else { self.arrival(link) };
                 self.stepped_at(time, at, id, Ok(Output::Connected { vouched }));
             }
-            (Step::Write, Some(target)) => self.push(link, id, target),
-            _ => unreachable!("a producer does not {step:?}"),
+            (SendStep::Write, Some(target)) => self.push(link, id, target),
+            _ => unreachable!("a pull has no {step:?}"),
         }
     }
 

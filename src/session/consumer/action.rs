@@ -15,8 +15,8 @@ use crate::{
     layout::{Assignment, Plan, Tokens},
     session::{
         Checksums, ConnectError, Devices, Envelope, Fetch, FetchId, Greeting, Output, PathTraits,
-        Progress, Reply, Request, Route, Secret, Step, Support, Timeouts, ToConsumer, ToProducer,
-        TransferError, TransportInfo,
+        Progress, ReceiveStep, Reply, Request, Route, Secret, Support, Timeouts, ToConsumer,
+        ToProducer, TransferError, TransportInfo,
     },
 };
 
@@ -85,7 +85,7 @@ pub enum PeerAction {
     DropPath(PathId),
     Begin(FetchOrder),
     /// Run a step, and report how it ended.
-    Run(FetchId, Step),
+    Run(FetchId, ReceiveStep),
     /// Stop a fetch and free its slot, and report once nothing of it can write to the pool.
     Fence(FetchId),
     /// Drop a fetch. Unless it is `settled`, the producer may still write to its slot.

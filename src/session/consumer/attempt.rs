@@ -22,7 +22,8 @@ use super::{
 use crate::{
     handoff::{Reason, SlotId},
     session::{
-        Fetch, Method, Output, PathTraits, Route, Step, ToConsumer, ToProducer, TransferError,
+        Fetch, Method, Output, PathTraits, ReceiveStep, Route, ToConsumer, ToProducer,
+        TransferError,
     },
 };
 
@@ -48,7 +49,7 @@ pub(super) enum Phase {
 
 /// What an attempt needs next.
 pub(super) enum Next {
-    Run(Step),
+    Run(ReceiveStep),
     Send(ToProducer),
     Wait,
     Landed,
@@ -97,13 +98,13 @@ impl Attempt {
     ) -> (Self, Next) {
         let method = traits.method;
         let (phase, next) = match method {
-            Method::Copy | Method::Stream => (Phase::Receiving, Next::Run(Step::Receive)),
+            Method::Copy | Method::Stream => (Phase::Receiving, Next::Run(ReceiveStep::Receive)),
             Method::Pull if traits.stages_first => (
                 Phase::Staging { is_reserved: false },
                 Next::Send(ToProducer::Stage(fetch.clone())),
             ),
             Method::Pull | Method::Push => {
-                (Phase::Reserving { staged: None }, Next::Run(Step::Reserve))
+                (Phase::Reserving { staged: None }, Next::Run(ReceiveStep::Reserve))
             }
         };
         let attempt = Self {
@@ -171,7 +172,7 @@ impl Attempt {
             (Phase::Receiving | Phase::Scattering, Ok(Output::Done)) => Next::Landed,
             (Phase::Reserving { staged: Some((slot, checksum)) }, Ok(Output::Reserved { .. })) => {
                 self.enter(Phase::Reading { checksum }, Some(now));
-                Next::Run(Step::Read(slot))
+                Next::Run(ReceiveStep::Read(slot))
             }
             (Phase::Reserving { .. }, Ok(Output::Reserved { inbox: None, .. })) => {
                 self.enter(Phase::Staging { is_reserved: true }, None);
@@ -193,7 +194,7 @@ impl Attempt {
         match (self.phase, message) {
             (Phase::Staging { is_reserved: false }, ToConsumer::Staged { slot, checksum, .. }) => {
                 self.enter(Phase::Reserving { staged: Some((slot, checksum)) }, None);
-                Next::Run(Step::Reserve)
+                Next::Run(ReceiveStep::Reserve)
             }
             (Phase::Staging { .. } | Phase::Pushing, ToConsumer::Declined(_))
                 if self.fetch.early.is_some() =>
@@ -202,12 +203,12 @@ impl Attempt {
             }
             (Phase::Staging { .. }, ToConsumer::Staged { slot, checksum, .. }) => {
                 self.enter(Phase::Reading { checksum }, Some(now));
-                Next::Run(Step::Read(slot))
+                Next::Run(ReceiveStep::Read(slot))
             }
             (Phase::Confirming { checksum }, ToConsumer::Confirmed { held: true, .. })
             | (Phase::Pushing, ToConsumer::Pushed { checksum, .. }) => {
                 self.enter(Phase::Scattering, None);
-                Next::Run(Step::Scatter { checksum })
+                Next::Run(ReceiveStep::Scatter { checksum })
             }
             (Phase::Confirming { .. }, ToConsumer::Confirmed { held: false, .. }) => {
                 Next::Failed(TransferError::Broken(Reason::Stalled.because(

@@ -6,7 +6,7 @@ use crate::{
     handoff::{Address, Cause, LeaseId, Open, SessionId, SidecarId, SlotId, Timing},
     layout::Plan,
     reuse::Chain,
-    session::{Envelope, Fetch, Secret, SlotTable, Step, Timeouts, ToConsumer},
+    session::{Envelope, Fetch, Secret, SendStep, SlotTable, Timeouts, ToConsumer},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +59,7 @@ pub enum Action {
     /// Make a transfer. The stream is the one that asked for it.
     Begin(TransferId, StreamId, Service),
     /// Run a step, and report how it ended.
-    Run(TransferId, Step),
+    Run(TransferId, SendStep),
     /// Stop a transfer and free its slot.
     Forget(TransferId),
     /// Stop reading the lease's blocks, then tell its rank.

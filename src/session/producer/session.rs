@@ -15,7 +15,7 @@ use crate::{
     handoff::{Failure, LeaseId, Reason, SessionId, SlotId},
     layout::{Plan, Share},
     session::{
-        Envelope, Fetch, FetchId, Opening, Output, RosterId, Secret, SlotTable, Source, Step,
+        Envelope, Fetch, FetchId, Opening, Output, RosterId, Secret, SendStep, SlotTable, Source,
         ToConsumer, ToProducer, TransferError,
         channel::{Channel, Gap},
     },
@@ -201,8 +201,8 @@ impl Session {
         }
         let grant = self.grant(&fetch)?;
         let (state, step) = match target {
-            Some(_) => (State::Connecting, Step::Connect),
-            None => (State::Staging, Step::Gather),
+            Some(_) => (State::Connecting, SendStep::Connect),
+            None => (State::Staging, SendStep::Gather),
         };
         cx.last_transfer += 1;
         let transfer = TransferId(cx.last_transfer);
@@ -225,7 +225,7 @@ impl Session {
 
     pub fn vouched(&mut self, cx: &mut Context, id: FetchId) {
         if self.state(id) == Some(State::AwaitingVouch) {
-            self.advance(cx, id, State::Packing { reported: false }, Some(Step::Gather));
+            self.advance(cx, id, State::Packing { reported: false }, Some(SendStep::Gather));
         }
     }
 
@@ -243,7 +243,7 @@ impl Session {
                 self.send(cx, ToConsumer::Staged { id, slot, checksum });
             }
             (State::Connecting, Ok(Output::Connected { vouched: true })) => {
-                self.advance(cx, id, State::Packing { reported: false }, Some(Step::Gather));
+                self.advance(cx, id, State::Packing { reported: false }, Some(SendStep::Gather));
             }
             (State::Connecting, Ok(Output::Connected { vouched: false })) => {
                 self.advance(cx, id, State::AwaitingVouch, None);
@@ -253,7 +253,7 @@ impl Session {
                 if reported {
                     self.send(cx, ToConsumer::Queued { id, waiting: false });
                 }
-                self.advance(cx, id, State::Writing { checksum }, Some(Step::Write));
+                self.advance(cx, id, State::Writing { checksum }, Some(SendStep::Write));
             }
             (State::Writing { checksum }, Ok(Output::Done)) => {
                 self.forget(cx, id);
@@ -350,7 +350,7 @@ impl Session {
         self.fetches.get(&id).map(|served| served.state)
     }
 
-    fn advance(&mut self, cx: &mut Context, id: FetchId, state: State, step: Option<Step>) {
+    fn advance(&mut self, cx: &mut Context, id: FetchId, state: State, step: Option<SendStep>) {
         let Some(served) = self.fetches.get_mut(&id) else { return };
         served.state = state;
         served.since = cx.now;

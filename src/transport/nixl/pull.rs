@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
 
 use super::{
@@ -12,9 +11,10 @@ use super::{
 use crate::{
     handoff::{Device, SidecarId, SlotId},
     memory::{Slot, Staging},
-    session::{Fabric, Method, Output, PathTraits, Step, TransferError},
+    session::{Fabric, Method, PathTraits, TransferError},
     transport::{
-        interface::{Endpoint, Incoming, Outgoing, Transfer, no_such_step},
+        interface::{Endpoint, Incoming, Outgoing},
+        steps::{Gathered, PullReceiver, PullSender, Receiver, Step},
         threads::DataThreads,
     },
 };
@@ -79,8 +79,8 @@ impl Endpoint for PullPath {
         }
     }
 
-    fn fetch(self: Arc<Self>, incoming: Incoming) -> Arc<dyn Transfer> {
-        Arc::new(Reader { held: Held::new(&self.threads), path: self, incoming })
+    fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {
+        Receiver::Pull(Arc::new(Reader { held: Held::new(&self.threads), path: self, incoming }))
     }
 }
 
@@ -90,38 +90,33 @@ struct Reader {
     held: Held,
 }
 
-impl Transfer for Reader {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
+impl PullReceiver for Reader {
+    fn reserve(self: Arc<Self>) -> Step<SlotId> {
         Box::pin(async move {
-            let Self { path, incoming, held } = &*self;
-            match step {
-                Step::Reserve => {
-                    let slot = held.take(&path.staging.receive, path.producer).await?;
-                    Ok(Output::Reserved { slot: slot.id(), inbox: None })
-                }
-                Step::Read(theirs) => {
-                    path.read(held, theirs, incoming.fetch.bytes()).await.map(|()| Output::Done)
-                }
-                Step::Scatter { checksum } => held.scatter(incoming, checksum).await,
-                _ => Err(no_such_step(step)),
-            }
+            Ok(self.held.take(&self.path.staging.receive, self.path.producer).await?.id())
         })
+    }
+
+    fn read(self: Arc<Self>, theirs: SlotId) -> Step {
+        let bytes = self.incoming.fetch.bytes();
+        Box::pin(async move { self.path.read(&self.held, theirs, bytes).await })
+    }
+
+    fn scatter(self: Arc<Self>, checksum: u32) -> Step {
+        Box::pin(async move { self.held.scatter(&self.incoming, checksum).await })
     }
 }
 
-/// The producer's end of a fetch. It lends its slot for as long as it lives.
+/// The producer's end of a fetch.
 pub(super) struct Lender {
     pub agent: Arc<Agent>,
     pub outgoing: Outgoing,
     pub held: Held,
 }
 
-impl Transfer for Lender {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
+impl PullSender for Lender {
+    fn gather(self: Arc<Self>) -> Step<Gathered> {
         Box::pin(async move {
-            if step != Step::Gather {
-                return Err(no_such_step(step));
-            }
             let pool = &self.agent.staging().send;
             let gathered = self.held.gather(pool, &self.outgoing).await?;
             self.agent.expect_reads();

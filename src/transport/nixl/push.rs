@@ -11,7 +11,6 @@ use std::{
     },
 };
 
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -21,10 +20,11 @@ use super::{
     slots::Held,
 };
 use crate::{
-    handoff::{Device, Reason, SidecarId, SlotId},
-    session::{Fabric, Method, Output, PathTraits, SlotTable, Step, TransferError},
+    handoff::{Device, Failure, Reason, SidecarId, SlotId},
+    session::{Fabric, Method, PathTraits, SlotTable, TransferError},
     transport::{
-        interface::{Endpoint, Incoming, Outgoing, Transfer, no_such_step},
+        interface::{Endpoint, Incoming, Outgoing},
+        steps::{Gathered, PushReceiver, PushSender, Receiver, Step},
         threads::DataThreads,
     },
 };
@@ -60,18 +60,18 @@ impl Endpoint for PushPath {
         }
     }
 
-    fn fetch(self: Arc<Self>, incoming: Incoming) -> Arc<dyn Transfer> {
-        Arc::new(Receiver {
+    fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {
+        Receiver::Push(Arc::new(Recipient {
             held: Held::new(&self.threads),
             path: self,
             incoming,
             expected: Mutex::default(),
             is_settled: AtomicBool::new(false),
-        })
+        }))
     }
 }
 
-struct Receiver {
+struct Recipient {
     path: Arc<PushPath>,
     incoming: Incoming,
     held: Held,
@@ -79,22 +79,18 @@ struct Receiver {
     is_settled: AtomicBool,
 }
 
-impl Transfer for Receiver {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
+impl PushReceiver for Recipient {
+    fn reserve(self: Arc<Self>) -> Step<(SlotId, SlotTable)> {
         Box::pin(async move {
             let inboxes = &self.path.inboxes;
-            match step {
-                Step::Reserve => {
-                    let slot = self.held.take(&inboxes.staging.receive, self.path.producer).await?;
-                    let expected = inboxes.expect(&slot).await?;
-                    let inbox = Some(expected.inbox().clone());
-                    *self.expected.lock() = Some(expected);
-                    Ok(Output::Reserved { slot: slot.id(), inbox })
-                }
-                Step::Scatter { checksum } => self.held.scatter(&self.incoming, checksum).await,
-                _ => Err(no_such_step(step)),
-            }
+            let slot = self.held.take(&inboxes.staging.receive, self.path.producer).await?;
+            let expected = inboxes.expect(&slot).await?;
+            Ok((slot.id(), self.expected.lock().insert(expected).inbox().clone()))
         })
+    }
+
+    fn scatter(self: Arc<Self>, checksum: u32) -> Step {
+        Box::pin(async move { self.held.scatter(&self.incoming, checksum).await })
     }
 
     fn abandon(&self) {
@@ -106,7 +102,7 @@ impl Transfer for Receiver {
     }
 }
 
-impl Drop for Receiver {
+impl Drop for Recipient {
     fn drop(&mut self) {
         if *self.is_settled.get_mut() {
             self.expected.get_mut().take().into_iter().for_each(ExpectedWrite::settle);
@@ -203,31 +199,33 @@ impl Writer {
     ) -> Self {
         Self { agent, targets, outgoing, inbox, slot, target: OnceLock::new(), held }
     }
+
+    fn target(&self) -> Result<&Target, Failure> {
+        let target = self.target.get().map(|target| &**target);
+        target.ok_or_else(|| Reason::TransportError.because("a push has no connection"))
+    }
 }
 
-impl Transfer for Writer {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
+impl PushSender for Writer {
+    fn connect(self: Arc<Self>) -> Step<bool> {
         Box::pin(async move {
-            match (step, self.target.get()) {
-                (Step::Connect, None) => {
-                    let target = self.targets.reach(&self.agent, &self.inbox).await?;
-                    let vouched = target.is_vouched.load(Ordering::Relaxed);
-                    self.target.set(target).ok();
-                    Ok(Output::Connected { vouched })
-                }
-                // The session runs this step only once the consumer has vouched.
-                (Step::Gather, Some(target)) => {
-                    target.is_vouched.store(true, Ordering::Relaxed);
-                    self.held.gather(&self.outgoing.staging.on_host.send, &self.outgoing).await
-                }
-                (Step::Write, Some(target)) => {
-                    let turn = Box::new(self.targets.turn().await);
-                    let bytes = self.outgoing.fetch.bytes();
-                    target.remote.transfer(self.slot, &*self.held.get()?, bytes, turn).await?;
-                    Ok(Output::Done)
-                }
-                _ => Err(no_such_step(step)),
-            }
+            let target = self.targets.reach(&self.agent, &self.inbox).await?;
+            Ok(self.target.get_or_init(|| target).is_vouched.load(Ordering::Relaxed))
+        })
+    }
+
+    fn gather(self: Arc<Self>) -> Step<Gathered> {
+        Box::pin(async move {
+            self.target()?.is_vouched.store(true, Ordering::Relaxed);
+            self.held.gather(&self.outgoing.staging.on_host.send, &self.outgoing).await
+        })
+    }
+
+    fn write(self: Arc<Self>) -> Step {
+        Box::pin(async move {
+            let turn = Box::new(self.targets.turn().await);
+            let bytes = self.outgoing.fetch.bytes();
+            self.target()?.remote.transfer(self.slot, &*self.held.get()?, bytes, turn).await
         })
     }
 }

@@ -9,10 +9,11 @@ use crate::{
     handoff::{Failure, Reason, SidecarId, SlotId},
     layout::Run,
     memory::{Slot, SlotPool, Staging},
-    session::{Output, SlotTable, TransferError},
+    session::{SlotTable, TransferError},
     transport::{
         interface::{Incoming, Outgoing},
         sink::{gather, gather_and_sum},
+        steps::Gathered,
         threads::DataThreads,
     },
 };
@@ -79,7 +80,7 @@ impl Held {
         &self,
         pool: &Arc<SlotPool>,
         outgoing: &Outgoing,
-    ) -> Result<Output, TransferError> {
+    ) -> Result<Gathered, TransferError> {
         let slot = self.take(pool, outgoing.consumer).await?;
         let Outgoing { secret, fetch, stream, .. } = outgoing.clone();
         let bytes = fetch.bytes();
@@ -89,13 +90,13 @@ impl Held {
                 true => gather_and_sum(&stream, range, slot.clone()).await? ^ fetch.seed(secret),
                 false => gather(&stream, range, slot.clone()).await.map(|()| 0)?,
             };
-            Ok(Output::Gathered { slot: slot.id(), checksum })
+            Ok(Gathered { slot: slot.id(), checksum })
         };
         self.threads.copy(bytes, copy).await
     }
 
     /// Checks the slot, and copies it into the pool.
-    pub async fn scatter(&self, incoming: &Incoming, theirs: u32) -> Result<Output, TransferError> {
+    pub async fn scatter(&self, incoming: &Incoming, theirs: u32) -> Result<(), TransferError> {
         let slot = self.get()?;
         let sink = incoming.sink.clone();
         let fetch = incoming.fetch.clone();
@@ -107,7 +108,7 @@ impl Held {
             } else if !sink.check_and_scatter(slot, range, theirs ^ fetch.seed(secret)).await? {
                 return Err(TransferError::Damaged);
             }
-            Ok(Output::Done)
+            Ok(())
         };
         self.threads.copy(incoming.fetch.bytes(), copy).await
     }

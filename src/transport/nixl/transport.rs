@@ -25,15 +25,17 @@ use super::{
     ucx_log::devices_on,
 };
 use crate::{
-    handoff::{Device, Failure, SidecarId, SlotId},
+    handoff::{Device, Failure, Reason, SidecarId, SlotId},
     memory::{DeviceStaging, cuda},
     session::{ConnectError, Fabric, Scope, SlotTable, Support, TransferError, TransportInfo},
     transport::{
         descriptors,
         interface::{
-            ConnectionState, Destination, Endpoint, Outgoing, StartError, Transfer, Transport,
+            ConnectionState, Destination, Endpoint, Outgoing, Server, SlotServer, StartError,
+            Transport,
         },
         settings::{Mode, NixlBackend, Settings},
+        steps::Sender,
         threads::DataThreads,
         topology::{NicRule, Topology},
         unavailable::Unavailable,
@@ -280,28 +282,42 @@ impl Transport for Nixl {
         Box::pin(self.endpoint(to))
     }
 
-    fn slots(&self, device: &Device) -> Option<Result<SlotTable, Failure>> {
-        let agent = self.agent(device).ok()?;
+    fn server(self: Arc<Self>) -> Server {
+        Server::Slots(self)
+    }
+
+    fn threads(&self) -> Vec<(String, BoxFuture<'static, ()>)> {
+        let ping = |agent: Arc<Agent>| {
+            let name = format!("the NIXL thread of {}", agent.device());
+            (name, Box::pin(async move { agent.ping().await }) as _)
+        };
+        self.agents.read().values().flatten().cloned().map(ping).collect()
+    }
+}
+
+impl SlotServer for Nixl {
+    fn slots(&self, device: &Device) -> Result<SlotTable, Failure> {
+        let none = |_| Reason::TransportError.because("no NIXL agent serves that device");
+        let agent = self.agent(device).map_err(none)?;
         // Whoever has the table connects to UCX, which cannot refuse.
-        let admitted = descriptors::promise(descriptors::FOR_A_PEER).map_err(Failure::from);
-        Some(admitted.map(|()| agent.slots().clone()))
+        descriptors::promise(descriptors::FOR_A_PEER)?;
+        Ok(agent.slots().clone())
     }
 
     fn serve(
         &self,
-        outgoing: &Outgoing,
-        target: Option<&(SlotTable, SlotId)>,
+        outgoing: Outgoing,
+        target: Option<(SlotTable, SlotId)>,
         state: &ConnectionState,
-    ) -> Option<Arc<dyn Transfer>> {
-        let agent = self.agent(&outgoing.staging.device).ok()?;
-        let outgoing = outgoing.clone();
+    ) -> Result<Sender, Failure> {
         let held = Held::new(&self.threads);
-        match target {
-            None => Some(Arc::new(Lender { agent, outgoing, held })),
-            Some(_) if !self.pushes() => None,
-            Some(target) => {
-                Some(Arc::new(Writer::new(agent, state.get(), outgoing, target.clone(), held)))
+        match (self.agent(&outgoing.staging.device), target) {
+            (Ok(agent), None) => Ok(Sender::Pull(Arc::new(Lender { agent, outgoing, held }))),
+            (Ok(agent), Some(target)) if self.pushes() => {
+                Ok(Sender::Push(Arc::new(Writer::new(agent, state.get(), outgoing, target, held))))
             }
+            _ => Err(Reason::TransportError
+                .because("the producer's --transport rules out what the consumer has asked for")),
         }
     }
 
@@ -316,13 +332,5 @@ impl Transport for Nixl {
                 state.get::<Targets>().reach(&agent, inbox).await.ok();
             }
         })
-    }
-
-    fn threads(&self) -> Vec<(String, BoxFuture<'static, ()>)> {
-        let ping = |agent: Arc<Agent>| {
-            let name = format!("the NIXL thread of {}", agent.device());
-            (name, Box::pin(async move { agent.ping().await }) as _)
-        };
-        self.agents.read().values().flatten().cloned().map(ping).collect()
     }
 }

@@ -3,7 +3,6 @@
 use std::{mem, sync::Arc};
 
 use crc32fast::Hasher;
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::io::Interest;
 
@@ -16,10 +15,11 @@ use crate::{
     handoff::{Address, Reason, SidecarId},
     layout::Cursor,
     memory::{Frame, Holder, Slot},
-    session::{Output, PathTraits, Progress, Step, TransferError},
+    session::{PathTraits, Progress, TransferError},
     transport::{
         dial::Dialler,
-        interface::{DataRequest, Endpoint, Incoming, RequestCodec, Transfer, no_such_step},
+        interface::{DataRequest, Endpoint, Incoming, RequestCodec},
+        steps::{Receiver, Step, WholeReceiver},
         threads::DataThreads,
     },
 };
@@ -90,8 +90,8 @@ impl Endpoint for Connections {
         self.traits.clone()
     }
 
-    fn fetch(self: Arc<Self>, incoming: Incoming) -> Arc<dyn Transfer> {
-        Arc::new(Receiver { connections: self, incoming })
+    fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {
+        Receiver::Whole(Arc::new(Download { connections: self, incoming }))
     }
 
     fn refresh(&self) {
@@ -99,23 +99,18 @@ impl Endpoint for Connections {
     }
 }
 
-struct Receiver {
+struct Download {
     connections: Arc<Connections>,
     incoming: Incoming,
 }
 
-impl Transfer for Receiver {
-    fn run(self: Arc<Self>, step: Step) -> BoxFuture<'static, Result<Output, TransferError>> {
-        Box::pin(async move {
-            match step {
-                Step::Receive => self.fetch().await.map(|()| Output::Done),
-                _ => Err(no_such_step(step)),
-            }
-        })
+impl WholeReceiver for Download {
+    fn receive(self: Arc<Self>) -> Step {
+        Box::pin(async move { self.fetch().await })
     }
 }
 
-impl Receiver {
+impl Download {
     async fn fetch(&self) -> Result<(), TransferError> {
         let Incoming { secret, fetch, is_urgent, sink, .. } = &self.incoming;
         // The slot is taken before asking, so that a sender, which may be holding a slot of its own,
@@ -145,7 +140,7 @@ impl Receiver {
             // The scheduler must know that the session was accepted before anything is written.
             sink.report(Progress::default());
         }
-        self.receive(&mut connection, slot).await?;
+        self.read_spans(&mut connection, slot).await?;
         self.connections.idle(*is_urgent).lock().push(connection);
         Ok(())
     }
@@ -161,7 +156,7 @@ impl Receiver {
         Ok(Some(Arc::new(slot.map_err(TransferError::Broken)?)))
     }
 
-    async fn receive(
+    async fn read_spans(
         &self,
         connection: &mut Connection,
         slot: Option<Arc<Slot>>,

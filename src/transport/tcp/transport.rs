@@ -21,7 +21,7 @@ use crate::{
     },
     transport::{
         dial::{Dialler, go_first},
-        interface::{Destination, Endpoint, Grants, RequestCodec, Transport},
+        interface::{Destination, Endpoint, Grants, RequestCodec, Server, StreamServer, Transport},
         settings::Mode,
         threads::DataThreads,
     },
@@ -109,8 +109,14 @@ impl Transport for Tcp {
         Box::pin(self.endpoint(to))
     }
 
-    fn claims(&self, first_byte: u8) -> bool {
-        first_byte == MAGIC[0]
+    fn server(self: Arc<Self>) -> Server {
+        Server::Streams(self)
+    }
+}
+
+impl StreamServer for Tcp {
+    fn first_byte(&self) -> u8 {
+        MAGIC[0]
     }
 
     fn accept(

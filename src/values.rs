@@ -88,17 +88,3 @@ pub fn group(text: &str) -> Result<u32, String> {
         Err(error) => Err(format!("cannot look the name up ({error}); write the group's number")),
     }
 }
-
-/// A file's text, whichever editor or shell saved it. Bytes that are not text become U+FFFD.
-pub fn text(bytes: &[u8]) -> String {
-    // This counts only where there is no byte-order mark.
-    let encoding = match bytes {
-        [1..=0x7f, 0, ..] => encoding_rs::UTF_16LE,
-        [0, 1..=0x7f, ..] => encoding_rs::UTF_16BE,
-        _ => encoding_rs::UTF_8,
-    };
-    let (text, ..) = encoding.decode(bytes);
-    let text = text.trim_end_matches(['\0', '\x1a', '\u{fffd}']);
-    let text = text.replace(['\u{feff}', '\u{200b}'], "");
-    text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
-}

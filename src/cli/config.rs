@@ -19,10 +19,7 @@ use ipnet::IpNet;
 use toml::{Spanned, Value};
 
 use super::output;
-use crate::{
-    handoff::Address,
-    values::{self, Permissions},
-};
+use crate::{handoff::Address, values::Permissions};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -110,7 +107,9 @@ fn read(file: &Path, serve: &Command) -> anyhow::Result<BTreeMap<String, Vec<Str
     let mut bytes = Vec::new();
     File::open(file).context("cannot open it")?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 1 MiB, so it is not a config file");
-    let mut text = values::text(&bytes);
+    // A byte-order mark overrides UTF-8.
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
     let parse = |text: &str| toml::from_str::<BTreeMap<Spanned<String>, Spanned<Value>>>(text);
     if parse(&text).is_err() {
         // What a paste from a web page or a word processor leaves behind.
@@ -118,7 +117,14 @@ fn read(file: &Path, serve: &Command) -> anyhow::Result<BTreeMap<String, Vec<Str
         text = text.replace(['‘', '’'], "'");
     }
     let table = parse(&text).map_err(|error| {
-        anyhow!("{error}write one setting a line, with its value in quotes: lease_ttl = \"30s\"")
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        let line = text.lines().nth(before.matches('\n').count()).unwrap_or_default();
+        let is_plain = line.chars().take_while(|found| *found != '#').all(|found| found.is_ascii());
+        let advice = match text.contains('\0') || !is_plain {
+            true => "type that line again, since it may have an invisible character, or save the file as UTF-8",
+            false => "write one setting a line, with its value in quotes: lease_ttl = \"30s\"",
+        };
+        anyhow!("{error}{advice}")
     })?;
     let mut found = BTreeMap::new();
     for (key, value) in table {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::output;
-use crate::{client, handoff::limits, values, wire::pb};
+use crate::{client, handoff::limits, wire::pb};
 
 /// Well above the stall timeout, within which the sidecar names a peer that is silent.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -39,7 +39,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let mut bytes = Vec::new();
     source.take(limits::MESSAGE_BYTES as u64).read_to_end(&mut bytes)?;
-    let given: Value = serde_json::from_str(&values::text(&bytes))
+    let given: Value = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
         .context("the ticket is not JSON; give prefill's kv_transfer_params")?;
     let ticket = given.get("kv_transfer_params").unwrap_or(&given).to_string().into();
     let release = pb::Release { ticket, digest: args.digest.unwrap_or_default() };

@@ -35,7 +35,7 @@ def settings(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("'", "\u2019").encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
@@ -50,7 +50,6 @@ def settings(tmp_path):
         *(CLEAN.replace("90s", ttl) for ttl in ["1m 30s", "1.5m", "1.5M", " 90 seconds "]),
         *(CLEAN.replace("1GiB", size) for size in ["1Gi", "1 gib", "1024MiB", "1073741824"]),
         *(CLEAN.replace("1GiB", size) for size in ["+1073741824 Bytes", ".1073741824e10"]),
-        CLEAN.encode("utf-16") + b"\n",
         *(CLEAN.replace('"1GiB"', size) for size in ["1_073_741_824", '"1.073741824 GB"']),
     ],
     ids=lambda _: "",
@@ -60,6 +59,16 @@ def test_a_file_saved_or_typed_another_way_gives_the_same_settings(settings, con
     assert 'staging_size = "1073741824"' in clean and 'lease_ttl = "1m 30s"' in clean
     run = settings(content)
     assert run.stdout == clean, run.stderr
+
+
+@pytest.mark.parametrize(
+    "content",
+    [CLEAN.encode("utf-16-be"), CLEAN.encode("utf-16") + b"\n", CLEAN.replace("lis", "\u200blis")],
+    ids=["UTF-16 with no mark", "two encodings", "an invisible character"],
+)
+def test_a_file_that_is_not_plain_text_says_how_to_save_it(settings, content):
+    run = settings(content)
+    assert run.returncode == 1 and "save the file as UTF-8" in run.stderr, run.stderr
 
 
 @pytest.mark.parametrize(

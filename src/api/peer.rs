@@ -181,6 +181,11 @@ impl pb::peer_server::Peer for Service {
         wire::check_version(version).map_err(status)?;
         let unknown = |_| Reason::TransportError.because("that is not the name of a device");
         let slots = device.parse().map_err(unknown).and_then(|device| self.0.serve_slots(&device));
-        Ok(Response::new((&slots.map_err(status)?).into()))
+        // The consumer words its own failure, from the code and the bare message.
+        let slots = slots.map_err(|failure| match failure.reason {
+            Reason::Overloaded => tonic::Status::resource_exhausted(failure.message),
+            _ => status(failure),
+        });
+        Ok(Response::new((&slots?).into()))
     }
 }

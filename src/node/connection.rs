@@ -96,7 +96,7 @@ impl Connection {
         let request = pb::SlotsRequest { version: wire::PEER_VERSION, device: device.to_string() };
         let reply = client.slots(request).await.map_err(|status| match status.code() {
             Code::ResourceExhausted => {
-                let why = wire::clip(status.message(), 512).trim_start_matches("overloaded: ");
+                let why = wire::clip(status.message(), 512);
                 Reason::Overloaded.because(format!("the producer takes no new peer: {why}"))
             }
             _ => lost(&CallError::from(status).to_string()),

@@ -149,6 +149,7 @@ fn ask(
             Ok(patience) => patience,
             Err(failure) => return drop(tell.send(Err(failure))),
         };
+        let asked = Instant::now();
         let mut call = pin!(services.consumer.query(address.clone(), query));
         let in_time = timeout(patience, &mut call).await;
         let is_late = in_time.is_err();
@@ -164,7 +165,7 @@ fn ask(
         });
         tell.send(answer).ok();
         if is_late && call.await.is_ok() {
-            shelves.with_backoff(|backoff, now| backoff.answered_late(now, &address));
+            shelves.with_backoff(|backoff, now| backoff.answered_late(now, &address, asked));
         }
     });
     async { told.await.unwrap_or(Ok(None)) }

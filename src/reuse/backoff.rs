@@ -45,9 +45,12 @@ impl Backoff {
         self.resting.remove(address);
     }
 
-    /// It has answered too late. So it lives, and is asked again, though it may stay slow.
-    pub fn answered_late(&mut self, now: Instant, address: &Address) {
-        if let Some(resting) = self.resting.get_mut(address) {
+    /// It has answered a question of `asked` after the lookup had stopped waiting. Within the whole
+    /// timeout, that was only our impatience. Otherwise it lives, and is asked again.
+    pub fn answered_late(&mut self, now: Instant, address: &Address, asked: Instant) {
+        if now <= asked + self.timeout {
+            self.works(address);
+        } else if let Some(resting) = self.resting.get_mut(address) {
             resting.until = now;
         }
     }
@@ -65,5 +68,37 @@ impl Backoff {
         }
         self.resting
             .insert(address.clone(), Resting { failure, tries: 0, until: now + FIRST_REST });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::handoff::Reason;
+
+    const TIMEOUT: Duration = Duration::from_millis(200);
+
+    /// How long a sidecar is waited for after a long silence, and then one answer that took so long.
+    fn wait_after_an_answer_in(took: Duration) -> Duration {
+        let address = "127.0.0.1:1".parse().unwrap();
+        let mut backoff = Backoff::new(TIMEOUT);
+        let mut now = Instant::now();
+        for _ in 0..5 {
+            now += LONGEST_REST;
+            backoff.ask(now, &address).unwrap();
+            backoff.failed(now, &address, Reason::Stalled.because("it is silent"));
+        }
+        backoff.answered_late(now + took, &address, now);
+        backoff.ask(now + took, &address).unwrap()
+    }
+
+    #[test]
+    fn a_far_sidecar_gets_the_whole_timeout_back_once_it_answers_within_that() {
+        assert_eq!(wait_after_an_answer_in(Duration::from_millis(30)), TIMEOUT);
+    }
+
+    #[test]
+    fn a_sidecar_that_stays_too_slow_is_not_waited_for_in_full() {
+        assert_eq!(wait_after_an_answer_in(2 * TIMEOUT), TIMEOUT / 8);
     }
 }

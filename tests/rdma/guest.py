@@ -171,15 +171,13 @@ def libfabric_says_that_nixl_does_not_drive_verbs(cluster, *_):
     assert "No network devices found" in message and "efa and cxi" in message, message
 
 
-def mend_wire0():
-    """A device that goes down loses its routes and its neighbours."""
-    for command in (
-        "link set wire0 up",
-        "neighbour replace 10.77.0.2 lladdr 02:00:00:00:00:01 dev wire0",
-        "neighbour replace 10.77.0.1 lladdr 02:00:00:00:00:00 dev wire1",
-        "route replace 10.77.0.2 dev wire0 src 10.77.0.1 table 10",
-    ):
-        subprocess.run(["ip", *command.split()], check=True)
+def switch_port(state):
+    """Takes away or restores the carrier of the first device, as pulling its cable does.
+
+    Taking the device itself down would remove its routes. Soft-RoCE fails a queue pair that sends
+    with no route, and UCX aborts the process if that is its datagram queue pair.
+    """
+    subprocess.run(["ip", "link", "set", "port0", state], check=True)
 
 
 def auto_ends_a_load_over_tcp_when_the_link_goes_down_and_returns_to_rdma(cluster, *_):
@@ -195,7 +193,7 @@ def auto_ends_a_load_over_tcp_when_the_link_goes_down_and_returns_to_rdma(cluste
         sent, on_lo = packets(0, "sent"), wire_bytes("lo")
         producer.extend(handoff.request_id, handoff.source, TOKENS)
         until(lambda: packets(0, "sent") > sent + 32, "the producer's device to answer a read")
-        subprocess.run(["ip", "link", "set", "wire0", "down"], check=True)
+        switch_port("down")
         outcome = future.result(120)
         assert (outcome.status, outcome.transport, outcome.fabric) == ("loaded", "tcp", "tcp"), (
             outcome
@@ -205,7 +203,7 @@ def auto_ends_a_load_over_tcp_when_the_link_goes_down_and_returns_to_rdma(cluste
         assert wire_bytes("lo") - on_lo >= handoff.expected[:, 512:].nbytes
         assert "chose a transport as a fallback" in second.log()
     finally:
-        mend_wire0()
+        switch_port("up")
         tc("del dev wire0 root")
     until(lambda: not second.busy(), "the abandoned reads to end")
     assert handoff.canary_lives()

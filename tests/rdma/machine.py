@@ -13,7 +13,9 @@ from harness import BINARY, ROOT
 
 PARTS = ROOT / "target/rdma"
 TOOLS = PARTS / "root/usr"
-MODULES = "virtio_pci 9pnet_virtio 9p overlay veth sch_netem crc32_generic ib_uverbs rdma_rxe"
+MODULES = (
+    "virtio_pci 9pnet_virtio 9p overlay veth bridge sch_netem crc32_generic ib_uverbs rdma_rxe"
+)
 
 INIT = """#!/busybox sh
 /busybox --install -s /bin
@@ -30,17 +32,19 @@ chroot /host {command}
 poweroff -f
 """
 
-# Both ends of the cable are in one namespace, as this kernel's soft-RoCE needs. Without these rules
+# Both ends of the link are in one namespace, as this kernel's soft-RoCE needs. Without these rules
 # their packets would take the short cut through lo.
 NETWORK = """
 ip link set lo up
-ip link add wire0 address 02:00:00:00:00:00 type veth peer name wire1 address 02:00:00:00:00:01
+echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
+ip link add switch up type bridge mcast_snooping 0
 ip rule add pref 100 lookup local
 ip rule del pref 0
 for n in 0 1; do
   here=10.77.0.$((n + 1)) there=10.77.0.$((2 - n))
+  ip link add wire$n address 02:00:00:00:00:0$n type veth peer name port$n
+  ip link set port$n up master switch
   echo 1 >/proc/sys/net/ipv4/conf/wire$n/accept_local
-  echo 1 >/proc/sys/net/ipv6/conf/wire$n/disable_ipv6
   ip address add $here/24 dev wire$n
   ip link set wire$n up
   ip neighbour add $there lladdr 02:00:00:00:00:0$((1 - n)) dev wire$n

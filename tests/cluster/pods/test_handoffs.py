@@ -94,7 +94,7 @@ def test_the_sidecar_finds_the_driver_where_gke_puts_it(namespace, tmp_path):
 
 def engines_for_the_daemonset():
     """The example's engines, without their sidecars, and with what the manual says they need."""
-    manual = (ROOT / "docs/deployment.md").read_text()
+    manual = (ROOT / "docs/guides/deployment.md").read_text()
     needs = yaml.safe_load(re.search(r"```yaml\n(spec:\n  hostPID.*?)```", manual, re.S)[1])["spec"]
     (needed,) = needs.pop("containers")
     # Nothing here has a lease to wait for when it is deleted.

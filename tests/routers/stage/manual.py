@@ -14,7 +14,7 @@ from harness import BINARY, ROOT, wait_for
 
 def command(name):
     pattern = rf"<!-- run: {name} -->\n```sh\n(.*?)\n```"
-    pages = [page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+    pages = [page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))]
     (found,) = [block for page in pages for block in re.findall(pattern, page, re.DOTALL)]
     return found
 

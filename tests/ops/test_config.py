@@ -129,7 +129,8 @@ def test_a_switch_is_a_flag_a_variable_and_a_key(settings, line, flags, env, sho
 
 
 def test_every_flag_has_its_variable_and_is_in_the_manual():
-    text, manual = kvferry("serve", "--help").stdout, (ROOT / "docs/reference/configuration.md").read_text()
+    text = kvferry("serve", "--help").stdout
+    manual = (ROOT / "docs/reference/configuration.md").read_text()
     flags = re.findall(r"^ +--([a-z-]+) \[?<", text, re.M)
     assert len(flags) > 15
     for flag in flags:

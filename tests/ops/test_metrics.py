@@ -76,4 +76,5 @@ def test_the_manual_dashboard_and_alerts_name_the_metrics_that_exist(cluster):
 
     for path in ("deploy/monitoring/dashboard.json", "deploy/monitoring/alerts.yaml"):
         assert set() < named(path) <= {sample.name for sample in scrape.samples}
-    assert {name.removesuffix("_total") for name in named("docs/reference/metrics.md")} == scrape.families
+    documented = named("docs/reference/metrics.md")
+    assert {name.removesuffix("_total") for name in documented} == scrape.families

@@ -1,6 +1,6 @@
 """An OpenAI-style proxy for a chain of vLLM engines: encode (optional), prefill and decode.
 
-docs/routers.md has the commands that start them.
+docs/guides/routers.md has the commands that start them.
 """
 
 from __future__ import annotations

@@ -4,7 +4,8 @@
 //! [`wire::http2::Channel`]. Every other module is the sidecar's insides: it is public only for the
 //! binary, the tests and the fuzzers, and may change in any release.
 //!
-//! Each module is a room, and imports only from those after it. See `docs/architecture.md`.
+//! Each module is a room, and imports only from those after it.
+//! See `docs/internals/architecture.md`.
 //!
 //! 1. `cli`: flags, configuration, and the wiring of each command
 //! 2. `tools`: the demo and the benchmark

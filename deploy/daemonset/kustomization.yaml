@@ -1,4 +1,4 @@
-# One sidecar for all the engines of a node. docs/deployment.md has what their pods need.
+# One sidecar for all the engines of a node. docs/guides/deployment.md has what their pods need.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../common, daemonset.yaml]

@@ -1,4 +1,4 @@
-# A graph for Dynamo's operator. docs/deployment.md has the command that builds its image.
+# A graph for Dynamo's operator. docs/guides/deployment.md has the command that builds its image.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../common, graph.yaml]

@@ -1,4 +1,5 @@
-//! Bounds on what engines and subscribers can make a relay hold. `docs/events.md` lists them.
+//! Bounds on what engines and subscribers can make a relay hold.
+//! `docs/reference/events.md` lists them.
 
 pub const RELAYS: usize = 1024;
 pub const BATCH_BYTES: usize = 64 << 20;

@@ -1,4 +1,5 @@
-//! Bounds on what workers, peers and tickets can make a sidecar hold. `docs/failures.md` lists them.
+//! Bounds on what workers, peers and tickets can make a sidecar hold.
+//! `docs/reference/failures.md` lists them.
 
 pub const TICKET_BYTES: usize = 256 << 10;
 pub const TICKET_DEPTH: usize = 32;

@@ -1,4 +1,4 @@
-//! Prometheus counters and histograms. `docs/metrics.md` lists them.
+//! Prometheus counters and histograms. `docs/reference/metrics.md` lists them.
 //!
 //! Every label's value is one of the program's own words, never a worker's or a peer's, so the
 //! number of series is fixed. They start at zero, so that a rate sees the first failure.

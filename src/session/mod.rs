@@ -2,7 +2,7 @@
 //!
 //! A driver hands [`consumer::Consumer`] and [`producer::Producer`] their events with the time, and
 //! carries out the actions that they return. The sidecar and the simulation in `tests/` are two
-//! such drivers. `docs/protocol.md` describes what the two ends say to each other.
+//! such drivers. `docs/internals/protocol.md` describes what the two ends say to each other.
 
 mod channel;
 pub mod consumer;

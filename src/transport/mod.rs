@@ -2,7 +2,7 @@
 //!
 //! Each implements [`Transport`], and `set` is the only place that lists them. A transport moves bytes
 //! and reports what happened. What to fetch, when to give up and what to try next is for `session` to
-//! decide. `docs/transports.md` says how to add one.
+//! decide. `docs/internals/development.md` says how to add one.
 
 pub mod descriptors;
 mod dial;

@@ -1,4 +1,7 @@
-"""An SGLang plugin that moves KV from prefill to decode through the sidecar. See docs/sglang.md."""
+"""An SGLang plugin that moves KV from prefill to decode through the sidecar.
+
+See docs/guides/sglang.md.
+"""
 
 import os
 from collections.abc import Iterator

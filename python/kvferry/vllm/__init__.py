@@ -1,4 +1,4 @@
-"""The vLLM connector. Name it in ``--kv-transfer-config``; docs/vllm.md has the settings."""
+"""The vLLM connector. Name it in ``--kv-transfer-config``; docs/guides/vllm.md has the settings."""
 
 from __future__ import annotations
 

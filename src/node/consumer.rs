@@ -15,7 +15,8 @@ use tokio::sync::oneshot;
 
 use super::{
     driver::{Driver, Machine, panicked},
-    links::{Links, Reporter, Wiring},
+    links::{Links, Loans, Wiring},
+    peer::PeerDriver,
 };
 use crate::{
     handoff::{Address, Failure, Release, Ticket},
@@ -24,7 +25,7 @@ use crate::{
     reuse::{Match, Query},
     session::{
         Reply, Request,
-        consumer::{Action, Config, Consumer, Event, JobId, LoadId, LoadRequest, PeerId, Report},
+        consumer::{Action, Config, Consumer, JobId, LoadId, LoadRequest, Peer, PeerId, Report},
     },
     wire::pb,
 };
@@ -40,25 +41,13 @@ enum Listener {
 
 struct State {
     machine: Consumer,
-    links: Links,
+    wiring: Arc<Wiring>,
+    loans: Arc<Loans>,
+    peers: HashMap<PeerId, Arc<PeerDriver>>,
+    /// The peers that have actions waiting.
+    due: Vec<Arc<PeerDriver>>,
     loads: HashMap<LoadId, (Arc<Layout>, LoadReport)>,
     jobs: HashMap<JobId, Listener>,
-}
-
-#[derive(Clone)]
-struct PeerReporter {
-    driver: Arc<Driver<State>>,
-    peer: PeerId,
-}
-
-impl Reporter for PeerReporter {
-    fn report_with(&self, make: impl FnOnce(&mut Links) -> Option<Event>) {
-        self.driver.drive(|state, now| {
-            if let Some(event) = make(&mut state.links) {
-                state.machine.handle(now, self.peer, event);
-            }
-        });
-    }
 }
 
 impl Machine for State {
@@ -70,19 +59,26 @@ impl Machine for State {
         self.machine.tick(now);
     }
 
+    fn afterwards(&mut self) -> impl FnOnce() + use<> {
+        let due = std::mem::take(&mut self.due);
+        move || due.iter().for_each(|peer| peer.drive())
+    }
+
     fn act(&mut self, driver: &Arc<Driver<Self>>) {
         while let Some(action) = self.machine.poll() {
             match action {
-                Action::Peer(peer, action) => {
-                    self.links.act(action, PeerReporter { driver: driver.clone(), peer });
+                Action::Drive(peer) => {
+                    let peer = self.driver_of(driver, peer);
+                    self.due.push(peer);
                 }
+                Action::Drop(id) => drop(self.peers.remove(&id)),
                 Action::Pad(id, assignment) => {
                     if let Some(result) = self.pad(driver, id, &assignment).transpose() {
                         self.machine.padded(Instant::now(), id, result);
                     }
                 }
                 Action::EndLoad(id, report) => {
-                    let load = self.links.pages.remove(&id).zip(self.loads.remove(&id));
+                    let load = self.loans.write().remove(&id).zip(self.loads.remove(&id));
                     if let Some(((loan, _), (_, tell))) = load {
                         loan.recall(move || tell(report));
                     }
@@ -100,6 +96,17 @@ impl Machine for State {
 }
 
 impl State {
+    fn driver_of(&mut self, consumer: &Arc<Driver<Self>>, peer: Peer) -> Arc<PeerDriver> {
+        let id = peer.id;
+        let start = || {
+            let consumer = consumer.clone();
+            let doorbell = move || consumer.drive(|state, now| state.machine.visit(now, id));
+            let links = Links::new(self.wiring.clone(), self.loans.clone());
+            Arc::new(PeerDriver::new(peer, links, Arc::new(doorbell), &self.wiring.control))
+        };
+        self.peers.entry(id).or_insert_with(start).clone()
+    }
+
     /// Zeroes a load's padding. Returns `None` if a task has taken that on, and will report it.
     fn pad(
         &self,
@@ -107,7 +114,7 @@ impl State {
         id: LoadId,
         assignment: &Assignment,
     ) -> Result<Option<()>, Failure> {
-        let load = self.links.pages.get(&id).zip(self.loads.get(&id));
+        let load = self.loans.read().get(&id).cloned().zip(self.loads.get(&id));
         let Some(((loan, _), (layout, _))) = load else { return Ok(None) };
         let pages = loan.enter()?;
         let runs = pages.runs(|blocks| assignment.padding(layout, blocks))?;
@@ -115,7 +122,7 @@ impl State {
             return Ok(Some(()));
         }
         let driver = driver.clone();
-        self.links.wiring.data.spawn(async move {
+        self.wiring.data.spawn(async move {
             let result = AssertUnwindSafe(memory::zero(pages, runs)).catch_unwind().await;
             let result = result.unwrap_or_else(|_| Err(panicked()));
             driver.drive(|state, now| state.machine.padded(now, id, result));
@@ -156,10 +163,16 @@ impl ConsumerDriver {
             checksums: settings.checksums,
             transports: wiring.transports.all().iter().map(|one| one.info()).collect(),
         };
-        let links = Links::new(wiring);
-        let wiring = links.wiring.clone();
-        let machine = Consumer::new(config, Instant::now());
-        let state = State { machine, links, loads: HashMap::new(), jobs: HashMap::new() };
+        let wiring = Arc::new(wiring);
+        let state = State {
+            machine: Consumer::new(config, Instant::now()),
+            wiring: wiring.clone(),
+            loans: Arc::default(),
+            peers: HashMap::new(),
+            due: Vec::new(),
+            loads: HashMap::new(),
+            jobs: HashMap::new(),
+        };
         Self { driver: Driver::new(state), wiring, last_load: AtomicU64::new(0) }
     }
 
@@ -168,9 +181,9 @@ impl ConsumerDriver {
         self.driver.run().await;
     }
 
-    /// Returns once the driver's lock has been had.
+    /// Returns once its lock and that of every peer have been had.
     pub fn touch(&self) {
-        self.driver.inspect(|_| ());
+        self.driver.drive(|state, _| state.due.extend(state.peers.values().cloned()));
     }
 
     pub fn next_load(&self) -> LoadId {
@@ -186,7 +199,7 @@ impl ConsumerDriver {
         tell: LoadReport,
     ) {
         self.driver.drive(|state, now| {
-            state.links.pages.insert(id, pages);
+            state.loans.write().insert(id, pages);
             state.loads.insert(id, (request.layout.clone(), tell));
             state.machine.load(now, id, request);
         });
@@ -257,18 +270,15 @@ impl ConsumerDriver {
 
     pub fn load_status(&self) -> Vec<pb::sidecar_status::Load> {
         self.driver.inspect(|state| {
-            let loads = state.machine.loads().map(|load| {
-                let (phases, peer) = state.machine.time_of(Instant::now(), load.id);
-                pb::sidecar_status::Load {
-                    engine_id: load.request.consumer.engine.as_str().into(),
-                    rank: load.request.consumer.rank,
-                    request_id: load.request.request_id.to_string(),
-                    num_tokens: load.request.ticket.num_tokens.0,
-                    valid_tokens: load.valid_tokens.0,
-                    age_ms: load.began.elapsed().as_millis() as u64,
-                    peer: peer.map(Address::to_string).unwrap_or_default(),
-                    seconds: Some(phases.into()),
-                }
+            let loads = state.machine.loads(Instant::now()).map(|load| pb::sidecar_status::Load {
+                engine_id: load.request.consumer.engine.as_str().into(),
+                rank: load.request.consumer.rank,
+                request_id: load.request.request_id.to_string(),
+                num_tokens: load.request.ticket.num_tokens.0,
+                valid_tokens: load.valid_tokens.0,
+                age_ms: load.began.elapsed().as_millis() as u64,
+                peer: load.peer.as_ref().map(Address::to_string).unwrap_or_default(),
+                seconds: Some(load.phases.into()),
             });
             loads.collect()
         })

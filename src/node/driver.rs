@@ -32,6 +32,11 @@ pub(super) trait Machine: Send + Sized + 'static {
     /// Carries out the pending actions. It runs under the driver's lock, so it must not block, and
     /// may use `driver` only from tasks that it spawns.
     fn act(&mut self, driver: &Arc<Driver<Self>>);
+
+    /// What is left to do once the lock has been let go, because it takes another machine's.
+    fn afterwards(&mut self) -> impl FnOnce() + use<Self> {
+        || ()
+    }
 }
 
 struct Locked<M> {
@@ -67,6 +72,9 @@ impl<M: Machine> Driver<M> {
             locked.alarm = deadline;
             self.earlier_deadline.notify_one();
         }
+        let afterwards = locked.machine.afterwards();
+        drop(locked);
+        afterwards();
         result
     }
 

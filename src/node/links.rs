@@ -1,8 +1,9 @@
-//! Carries out what the consumer's end asks of its peers: connections, streams, paths and fetches.
+//! Carries out what one peer's machine asks for: connections, streams, paths and fetches.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use futures_util::{FutureExt, StreamExt};
+use parking_lot::RwLock;
 use tokio::{
     runtime::Handle,
     sync::{mpsc, oneshot},
@@ -33,6 +34,9 @@ use crate::{
 const STREAM_QUEUE: usize = 32_768;
 
 type OpenPath = (Arc<dyn Endpoint>, Method);
+
+/// The pages of each running load, and the slots of their device.
+pub(super) type Loans = RwLock<HashMap<LoadId, (Arc<Loan>, Arc<DeviceStaging>)>>;
 
 /// The way back from a task to the machine, for one peer.
 pub(super) trait Reporter: Clone + Send + Sync + 'static {
@@ -75,9 +79,8 @@ struct Running {
 }
 
 pub(super) struct Links {
-    pub wiring: Arc<Wiring>,
-    /// The pages of each running load, and the slots of their device.
-    pub pages: HashMap<LoadId, (Arc<Loan>, Arc<DeviceStaging>)>,
+    wiring: Arc<Wiring>,
+    loans: Arc<Loans>,
     connections: HashMap<ConnectionId, Pending<Connection>>,
     streams: HashMap<StreamId, OpenStream>,
     paths: HashMap<PathId, Pending<OpenPath>>,
@@ -85,10 +88,10 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub fn new(wiring: Wiring) -> Self {
+    pub fn new(wiring: Arc<Wiring>, loans: Arc<Loans>) -> Self {
         Self {
-            wiring: Arc::new(wiring),
-            pages: HashMap::new(),
+            wiring,
+            loans,
             connections: HashMap::new(),
             streams: HashMap::new(),
             paths: HashMap::new(),
@@ -221,11 +224,15 @@ impl Links {
     }
 
     fn begin(&mut self, order: FetchOrder, reporter: impl Reporter) {
-        let FetchOrder { load, path, secret, fetch, plan, is_urgent } = order;
+        let FetchOrder { load, path, secret, fetch, plan, is_urgent, meter } = order;
         let Some((endpoint, method)) = self.endpoint(path) else { return };
-        let Some((loan, staging)) = self.pages.get(&load).cloned() else { return };
+        let Some((loan, staging)) = self.loans.read().get(&load).cloned() else { return };
         let id = fetch.id;
-        let progress = move |progress| reporter.report(Event::Progressed(id, progress));
+        let progress = move |progress| {
+            if meter.record(Instant::now(), progress) {
+                reporter.report(Event::Progressed(id));
+            }
+        };
         let sink = Arc::new(Sink::new(memory::Stream { loan, plan }, progress));
         let transfer =
             endpoint.fetch(Incoming { secret, fetch, is_urgent, sink: sink.clone(), staging });

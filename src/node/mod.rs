@@ -12,6 +12,7 @@ mod links;
 mod lookup;
 mod metrics;
 mod notices;
+mod peer;
 mod producer;
 mod rank;
 mod reuse_metrics;

@@ -1,14 +1,21 @@
 //! Both ends of the peer protocol, as state machines with no socket, clock or thread.
 //!
-//! A driver hands [`consumer::Consumer`] and [`producer::Producer`] their events with the time, and
-//! carries out the actions that they return. The sidecar and the simulation in `tests/` are two
-//! such drivers. `docs/internals/protocol.md` describes what the two ends say to each other.
+//! A driver hands [`consumer::Consumer`], each [`consumer::Peer`] and [`producer::Producer`] their
+//! events with the time, and carries out the actions that they return. The sidecar and the simulation
+//! in `tests/` are two such drivers. `docs/internals/protocol.md` has what the two ends say.
 
+mod action;
 mod channel;
 pub mod consumer;
 mod deadlines;
+mod load;
 mod messages;
+mod meter;
+mod path;
+mod peer;
+mod phases;
 pub mod producer;
+mod request;
 mod timing;
 mod transfer;
 

@@ -55,6 +55,9 @@ timeouts! { |stall, patience|
     longest_round_trip = stall / 16;
     /// The longest wait between two rounds of dials, and so for a peer's return to be noticed.
     longest_redial = patience * 2;
+    /// While first dials are scarce, one that has hung this long makes way for a peer that waits. A
+    /// peer that has had turns before waits twice as long for each.
+    first_dial_turn = patience * 4;
     /// A connection that lasts this long has proved itself, and its successor is dialled at once.
     connection_trial = patience * 4;
     /// A known peer whose addresses all refuse for this long is gone. It outlasts a proxy's reload.
@@ -105,6 +108,8 @@ timeouts! { |stall, patience|
 
     // Rates
 
+    /// A busy machine reads its fetches' meters this often. Each reading visits all of them.
+    meter_reading = Duration::from_millis(2);
     /// The time over which a path's rate is averaged. A shorter one follows bursts.
     rate_memory = patience;
     /// A path that has been idle for this long is measured again, which may delay one load's end.
@@ -131,6 +136,40 @@ impl Timeouts {
     /// How often a lease is renewed, so that it outlives the loss of one renewal.
     pub(super) fn renewal(&self, ttl: Duration) -> Duration {
         (ttl / 3).max(self.shortest_period)
+    }
+
+    /// The wait before a call is made again. Its peer's dials have had the shorter waits already.
+    pub(super) fn call_retry(&self, failures: u32) -> Duration {
+        self.backoff(failures + 3, self.longest_call_retry)
+    }
+
+    /// How long a stream with a twin may be silent. Bytes follow each other closely, so only the
+    /// round trip can excuse a gap in them. `caution` counts the path's recent false alarms.
+    pub(super) fn beside_twin(&self, round_trip: Duration, caution: u32) -> Duration {
+        self.twin_silence.max(round_trip * 3) * (1 << caution.min(2))
+    }
+
+    /// Stretches any other silence to what answers take on its `path` and on the `control`
+    /// connection, and doubles it for each recent false alarm.
+    pub(super) fn stretched(
+        &self,
+        silence: Duration,
+        path: Duration,
+        control: Duration,
+        caution: u32,
+    ) -> Duration {
+        let usual = silence.max(path).max(control * 2);
+        (usual * (1 << caution.min(8))).min(silence.max(self.longest_silence))
+    }
+
+    /// How long a path that may be silent for `silence` gets to catch up after a pause of its peer.
+    pub(super) fn catch_up(silence: Duration) -> Duration {
+        silence / 2
+    }
+
+    /// For how long one of several paths may have work in flight.
+    pub(super) fn shared_queue(&self, round_trip: Duration) -> Duration {
+        self.path_queue + round_trip * 2
     }
 
     /// How long a dial may hang before it gets company, if the peer's answers take up to `answer`.

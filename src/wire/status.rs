@@ -13,7 +13,7 @@ impl From<Description> for pb::SidecarStatus {
     }
 }
 
-impl From<PeerView<'_>> for Peer {
+impl From<PeerView> for Peer {
     fn from(peer: PeerView) -> Self {
         let paths = peer.paths.iter().map(|path| Path {
             address: path.address.to_string(),

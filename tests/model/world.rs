@@ -19,7 +19,7 @@ use kvferry::{
     session::{
         Checksums, Envelope, Fabric, FetchId, Greeting, Method, Output, PathTraits, ReceiveStep,
         Roster, Scope, Secret, Source, Support, Timeouts, ToProducer, TransportInfo,
-        consumer::{self, Consumer, Event, LoadId, LoadRequest, PeerAction, PeerId},
+        consumer::{self, Consumer, Event, LoadId, LoadRequest, Peer, PeerAction},
         producer::{self, Producer, TransferId},
     },
     wire,
@@ -92,7 +92,7 @@ pub struct World {
     blocks: Blocks,
     producer: Producer,
     consumer: Consumer,
-    peer: PeerId,
+    peer: Option<Peer>,
     /// The producer's, and the consumer's.
     gpus: [Gpu<Work>; 2],
     send: Slots<TransferId>,
@@ -188,7 +188,7 @@ impl World {
             blocks,
             producer,
             consumer: Consumer::new(config, epoch),
-            peer: PeerId(0),
+            peer: None,
             send: Slots { ledger: ledger(), waiting: VecDeque::new(), held: BTreeMap::new() },
             receive: Slots { ledger: ledger(), waiting: VecDeque::new(), held: BTreeMap::new() },
             transfers: BTreeMap::new(),
@@ -245,6 +245,9 @@ impl World {
             if self.consumer.deadline().is_some_and(|when| when <= now) {
                 self.drive_consumer(Consumer::tick);
             }
+            if self.peer.as_ref().and_then(Peer::deadline).is_some_and(|when| when <= now) {
+                self.drive_peer(Peer::tick);
+            }
             if self.producer.deadline().is_some_and(|when| when <= now) {
                 self.drive_producer(Producer::tick);
             }
@@ -269,8 +272,16 @@ impl World {
     }
 
     fn tell(&mut self, event: Event) {
-        let peer = self.peer;
-        self.drive_consumer(|consumer, now| consumer.handle(now, peer, event));
+        self.drive_peer(|peer, now| peer.handle(now, event));
+    }
+
+    fn drive_peer(&mut self, input: impl FnOnce(&Peer, Instant)) {
+        let peer = self.peer.clone().unwrap();
+        input(&peer, self.instant());
+        while let Some(action) = peer.poll() {
+            self.act_for_peer(action);
+        }
+        self.drive_consumer(|consumer, now| consumer.visit(now, peer.id));
     }
 
     fn drive_consumer(&mut self, input: impl FnOnce(&mut Consumer, Instant)) {
@@ -278,9 +289,11 @@ impl World {
         input(&mut self.consumer, now);
         while let Some(action) = self.consumer.poll() {
             match action {
-                consumer::Action::Peer(peer, action) => {
-                    self.peer = peer;
-                    self.act_for_peer(action);
+                consumer::Action::Drive(peer) => {
+                    while let Some(action) = peer.poll() {
+                        self.act_for_peer(action);
+                    }
+                    self.peer = Some(peer);
                 }
                 consumer::Action::Pad(id, _) => self.consumer.padded(now, id, Ok(())),
                 consumer::Action::EndLoad(id, report) => {
@@ -289,7 +302,7 @@ impl World {
                         .entry(id)
                         .and_modify(|(began, took)| *took = Some(self.now - *began));
                 }
-                consumer::Action::EndJob(..) => {}
+                consumer::Action::EndJob(..) | consumer::Action::Drop(_) => {}
             }
         }
         while let Some((id, slot)) = self.receive.grant() {

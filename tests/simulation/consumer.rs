@@ -15,7 +15,7 @@ use kvferry::{
     session::{
         Checksums, FetchId, Method, Scope, Secret, TransportInfo,
         consumer::{
-            self, Action, Config, ConnectionId, Event, LoadId, LoadRequest, Notice, PathId,
+            self, Action, Config, ConnectionId, Event, LoadId, LoadRequest, Notice, PathId, Peer,
             PeerAction, PeerId, Report,
         },
     },
@@ -79,6 +79,7 @@ impl Load {
 pub struct Consumer {
     pub id: SidecarId,
     pub machine: consumer::Consumer,
+    peers: BTreeMap<PeerId, Peer>,
     pub pools: Vec<Pool>,
     pub slots: Slots<FetchId>,
     pub connections: BTreeSet<ConnectionId>,
@@ -92,7 +93,8 @@ pub struct Consumer {
     pub searches: Vec<Search>,
     policy: Policy,
     loads: BTreeMap<LoadId, Load>,
-    alarms: BTreeSet<u64>,
+    /// For a peer, or for the consumer itself.
+    alarms: BTreeSet<(u64, Option<PeerId>)>,
 }
 
 impl Consumer {
@@ -115,6 +117,7 @@ impl Consumer {
         Self {
             id,
             machine: consumer::Consumer::new(config, clock.instant(clock.now)),
+            peers: BTreeMap::new(),
             pools,
             slots: Slots::new(clock.draw(2..9) as u32),
             connections: BTreeSet::new(),
@@ -137,13 +140,14 @@ impl Consumer {
         let tokens = load.request.prompt.tokens;
         let runs = plan.runs(&pool.blocks(&load.ids, tokens, tokens), range).unwrap();
         pool.scatter(&runs, load.lent(pool), bytes.iter().copied());
-        let valid = self.machine.loads().find(|view| view.id == id).unwrap().valid_tokens;
+        let valid =
+            self.machine.loads(Instant::now()).find(|view| view.id == id).unwrap().valid_tokens;
         load.check(pool, valid.0);
     }
 
     pub fn check_idle(&self) {
         assert!(self.loads.is_empty() && self.machine.is_idle(), "a load or a call never ended");
-        assert!(self.machine.deadline().is_none() && self.machine.peers().count() == 0);
+        assert!(self.machine.deadline().is_none() && self.peers.is_empty());
         assert!(self.searches.is_empty(), "a lookup never ended");
         assert!(self.connections.is_empty(), "a connection has leaked");
         assert!(self.paths.is_empty() && self.fetches.is_empty() && self.inboxes.is_empty());
@@ -194,7 +198,11 @@ impl World {
         while let Some(action) = self.consumers[at].machine.poll() {
             let consumer = &mut self.consumers[at];
             match action {
-                Action::Peer(peer, action) => self.act_for_peer(at, peer, action),
+                Action::Drive(peer) => {
+                    consumer.peers.insert(peer.id, peer.clone());
+                    self.drive_peer(at, &peer);
+                }
+                Action::Drop(id) => drop(consumer.peers.remove(&id)),
                 Action::Pad(id, assignment) => {
                     let Some(load) = consumer.loads.get(&id) else { continue };
                     let pool = &mut consumer.pools[load.request.rank as usize];
@@ -208,22 +216,55 @@ impl World {
                 Action::EndJob(job, reply) => self.answered(at, job, reply),
             }
         }
+        self.set_alarm(at, None, self.consumers[at].machine.deadline());
+        result
+    }
+
+    fn drive_peer(&mut self, at: usize, peer: &Peer) {
+        while let Some(action) = peer.poll() {
+            self.act_for_peer(at, peer.id, action);
+        }
         self.lend_receive_slots(at);
+        self.set_alarm(at, Some(peer.id), peer.deadline());
+    }
+
+    /// Gives a peer's machine an input, unless it has been dropped.
+    fn tell_peer(&mut self, at: usize, id: PeerId, input: impl FnOnce(&Peer, Instant)) {
+        let Some(peer) = self.consumers[at].peers.get(&id).cloned() else { return };
+        input(&peer, self.clock.instant(self.clock.now));
+        self.drive_peer(at, &peer);
+        if !peer.has_mail() {
+            return;
+        }
+        let visit = move |world: &mut World| world.drive_consumer(at, |c, now| c.visit(now, id));
+        // Between the two locks, other threads may do anything at all.
+        if self.clock.chance(300) {
+            self.clock.note("peer: mail waited");
+            let time = self.clock.now + self.clock.draw(0..3);
+            self.clock.at_sidecar(time, self.consumers[at].id, visit);
+        } else {
+            visit(self);
+        }
+    }
+
+    fn set_alarm(&mut self, at: usize, peer: Option<PeerId>, deadline: Option<Instant>) {
         let consumer = &mut self.consumers[at];
-        let alarm = consumer.machine.deadline().map(|when| self.clock.time(when));
-        if let Some(alarm) = alarm.filter(|alarm| consumer.alarms.insert(*alarm)) {
+        let alarm = deadline.map(|when| self.clock.time(when));
+        if let Some(alarm) = alarm.filter(|alarm| consumer.alarms.insert((*alarm, peer))) {
             self.clock.at_sidecar(alarm, consumer.id, move |world| {
-                world.consumers[at].alarms.remove(&alarm);
-                world.drive_consumer(at, consumer::Consumer::tick);
+                world.consumers[at].alarms.remove(&(alarm, peer));
+                match peer {
+                    Some(id) => world.tell_peer(at, id, Peer::tick),
+                    None => world.drive_consumer(at, consumer::Consumer::tick),
+                }
             });
         }
-        result
     }
 
     pub fn tell_consumer(&mut self, at: usize, peer: PeerId, event: Event) {
         let event = self.as_dial_error(at, event);
         self.clock.log(|| format!("consumer {at} hears {event:?}"));
-        self.drive_consumer(at, |machine, now| machine.handle(now, peer, event));
+        self.tell_peer(at, peer, |peer, now| peer.handle(now, event));
     }
 
     fn act_for_peer(&mut self, at: usize, peer: PeerId, action: PeerAction) {

@@ -19,7 +19,7 @@ use net::Break;
 use world::{Weather, World};
 
 /// A run in which one of these never happens proves less than it seems to.
-const MUST_BE_SEEN: [&str; 34] = [
+const MUST_BE_SEEN: [&str; 35] = [
     "load: loaded",
     "load: streamed",
     "load: pulled",
@@ -44,6 +44,7 @@ const MUST_BE_SEEN: [&str; 34] = [
     "lease: expired",
     "lease: read while it grew",
     "session: resumed",
+    "peer: mail waited",
     "early fetch: served",
     "early fetch: declined",
     "path: connected ahead",

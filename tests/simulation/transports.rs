@@ -13,7 +13,7 @@ use kvferry::{
     session::{
         ConnectError, Fabric, Fetch, FetchId, Method, Output, PathTraits, Progress, ReceiveStep,
         Secret, SendStep, SlotTable, TransferError,
-        consumer::{Event, FetchOrder, LoadId, PathId, PathOrder, PeerId},
+        consumer::{Event, FetchOrder, LoadId, Meter, PathId, PathOrder, PeerId},
         producer::{Grant, Service, TransferId},
     },
 };
@@ -58,6 +58,7 @@ pub struct Receiving {
     plan: Arc<Plan>,
     /// What it may still write to.
     unwritten: Range<u64>,
+    meter: Arc<Meter>,
     expected: Option<(u64, SlotId)>,
     /// Whether a fence has begun. It is removed once it is also fenced and forgotten.
     is_stopped: bool,
@@ -169,7 +170,7 @@ impl World {
     }
 
     pub fn begin_fetch(&mut self, at: usize, peer: PeerId, order: FetchOrder) {
-        let FetchOrder { load, path: path_id, secret, fetch, plan, .. } = order;
+        let FetchOrder { load, path: path_id, secret, fetch, plan, meter, .. } = order;
         let consumer = &mut self.consumers[at];
         for other in consumer.fetches.values_mut().filter(|other| other.can_write) {
             let is_early = other.load == load && other.fetch.early.is_some();
@@ -191,6 +192,7 @@ impl World {
             unwritten: fetch.range.clone(),
             fetch,
             plan,
+            meter,
             expected: None,
             is_stopped: false,
             can_write: true,
@@ -243,6 +245,15 @@ impl World {
     fn report(&mut self, at: usize, id: FetchId, event: Event) {
         if let Some(one) = self.consumers[at].fetches.get(&id).filter(|one| !one.is_stopped) {
             self.tell_consumer(at, one.peer, event);
+        }
+    }
+
+    /// Notes a stream's progress in its meter, as a data thread does.
+    fn progress(&mut self, at: usize, id: FetchId, received: u64) {
+        let now = self.clock.instant(self.clock.now);
+        let one = self.consumers[at].fetches.get(&id);
+        if one.is_some_and(|one| one.meter.record(now, Progress { received, landed: received })) {
+            self.report(at, id, Event::Progressed(id));
         }
     }
 
@@ -348,7 +359,8 @@ impl World {
     fn request_stream(&mut self, at: usize, mut one: Receiving) {
         let id = one.fetch.id;
         let link = one.path.link;
-        self.report_at(self.clock.now, at, id, Event::Progressed(id, Progress::default()));
+        self.clock
+            .at_sidecar(self.clock.now, self.consumers[at].id, move |w| w.progress(at, id, 0));
         match self.fate(link, one.path.breaks) {
             Some(Break::Silence) => return,
             Some(Break::Reset) => self.refresh_path(at, one.path_id),
@@ -406,7 +418,7 @@ impl World {
                     return;
                 }
                 world.clock.note("early fetch: served");
-                world.report(to, id, Event::Progressed(id, Progress::default()));
+                world.progress(to, id, 0);
             }
             let is_right = sent == bytes || !one.fetch.checksum;
             world.write(to, id, range.clone(), &bytes, is_right);
@@ -416,11 +428,7 @@ impl World {
             } else if range.end == one.fetch.range.end {
                 world.report(to, id, Event::Stepped(id, Ok(Output::Done)));
             } else {
-                world.report(
-                    to,
-                    id,
-                    Event::Progressed(id, Progress { received, landed: received }),
-                );
+                world.progress(to, id, received);
                 world.clock.at_sidecar(world.clock.now, producer, move |world| {
                     world.send_segment(consumer, one, grant, received);
                 });

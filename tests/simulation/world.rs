@@ -291,7 +291,7 @@ impl World {
                 // The ticket's address can be spared only once the peer has named its other one.
                 let address = crate::net::address(link.producer, 0);
                 let machine = &world.consumers[link.consumer].machine;
-                if link.number > 0 || machine.peers().any(|peer| *peer.address == address) {
+                if link.number > 0 || machine.peers().any(|peer| peer.address == address) {
                     world.afflict(link);
                 }
             });

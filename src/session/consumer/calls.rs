@@ -5,10 +5,14 @@ use std::{
     time::Instant,
 };
 
-use super::action::{Action, CallId, Context, JobId};
+use super::action::{Action, Context};
 use crate::{
     handoff::{Address, Failure, Reason, limits},
-    session::{Reply, Request, deadlines::Deadlines},
+    session::{
+        Reply, Request,
+        action::{CallId, JobId},
+        deadlines::Deadlines,
+    },
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -142,7 +146,7 @@ impl Calls {
                 None
             }
             (Err(_), kind) if kind != Kind::Hold && !has_room => None,
-            (Err(_), _) => Some(timeouts.backoff(call.failures + 3, timeouts.longest_call_retry)),
+            (Err(_), _) => Some(timeouts.call_retry(call.failures)),
         };
         match again.and_then(|wait| cx.now.checked_add(wait)).filter(|when| *when < job.until) {
             Some(when) => self.timers.arm(id, when),
@@ -197,7 +201,7 @@ impl Calls {
         if self.jobs.get(&id).is_some_and(|job| job.unfinished == 0)
             && let Some(job) = self.jobs.remove(&id).filter(|job| job.kind != Kind::Farewell)
         {
-            cx.actions.push_back(Action::EndJob(id, job.result));
+            cx.act(Action::EndJob(id, job.result));
         }
     }
 }

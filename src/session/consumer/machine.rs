@@ -1,60 +1,63 @@
 //! Joins loads, holds and releases to their peers.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::BTreeMap,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
+
 use super::{
-    action::{Action, Config, Context, Event, JobId, LoadId, Owner, PeerId},
+    action::{Action, Context},
     calls::{Calls, Kind},
     directory::Directory,
-    load::{Accepted, Load, LoadRequest, LoadView, Wants},
-    peer::{Call, News, Outbox, Peer, PeerView},
-    phases::Phases,
-    session::Session,
 };
 use crate::{
-    handoff::{Address, End, Failure, Key, Open, Reason, Release, Ticket, limits},
-    layout::Tokens,
+    handoff::{Address, End, Failure, Key, Open, Reason, Release, SessionId, Ticket, limits},
     reuse::Query,
-    session::{Devices, Opening, Request, Resume, deadlines::Deadlines},
+    session::{
+        Devices, Opening, Request, Resume,
+        action::{Config, JobId, LoadId, PeerId},
+        deadlines::Deadlines,
+        load::{Load, LoadView, Owner},
+        peer::{Call, Machine, Mail, PeerView, Session},
+        request::LoadRequest,
+    },
 };
 
 /// The holds that may wait for rosters at once. Others leave the connecting to their loads.
 const PREPARING: usize = 256;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Peer(PeerId),
-    Load(LoadId),
+struct Running {
+    load: Arc<Mutex<Load>>,
+    /// Where the session of each of its parts is.
+    parts: Vec<(PeerId, SessionId)>,
 }
 
 pub struct Consumer {
     cx: Context,
-    loads: BTreeMap<LoadId, Load>,
+    loads: BTreeMap<LoadId, Running>,
     /// The sessions of those loads.
     sessions: usize,
     directory: Directory,
     calls: Calls,
     /// The loads to come, by the job that asks for their rosters.
     preparing: BTreeMap<JobId, LoadRequest>,
-    timers: Deadlines<Timer>,
-    /// The peers that something has happened to since they were last flushed.
-    touched: BTreeSet<PeerId>,
+    timers: Deadlines<LoadId>,
 }
 
 impl Consumer {
     pub fn new(config: Config, now: Instant) -> Self {
+        let cx = Context::new(config, now);
         Self {
-            cx: Context { config, now, peer: PeerId(0), actions: VecDeque::new(), last_id: 0 },
+            directory: Directory::new(&cx),
+            cx,
             loads: BTreeMap::new(),
             sessions: 0,
-            directory: Directory::default(),
             calls: Calls::default(),
             preparing: BTreeMap::new(),
             timers: Deadlines::default(),
-            touched: BTreeSet::new(),
         }
     }
 
@@ -63,87 +66,82 @@ impl Consumer {
         self.cx.actions.pop_front()
     }
 
-    /// When [`Self::tick`] next has work.
+    /// When [`Self::tick`] next has work. Each peer has a deadline of its own.
     pub fn deadline(&self) -> Option<Instant> {
-        self.timers.deadline().into_iter().chain(self.calls.deadline()).min()
+        let deadlines = [self.timers.deadline(), self.calls.deadline(), self.directory.deadline()];
+        deadlines.into_iter().flatten().min()
     }
 
-    pub fn loads(&self) -> impl Iterator<Item = LoadView<'_>> {
-        self.loads.values().map(Load::view)
-    }
-
-    /// The phases and the peer that a running load would report if it ended now.
-    pub fn time_of(&self, now: Instant, id: LoadId) -> (Phases, Option<&Address>) {
-        let load = self.loads.get(&id);
-        load.map(|load| load.time_so_far(now, self.directory.outage(now))).unwrap_or_default()
+    pub fn loads(&self, now: Instant) -> impl Iterator<Item = LoadView> {
+        self.loads.values().map(move |running| running.load.lock().view(now))
     }
 
     /// The other sidecars that have answered.
-    pub fn peers(&self) -> impl Iterator<Item = PeerView<'_>> {
-        let is_other = |peer: &&Peer| {
-            let greeting = peer.control.greeting.as_ref();
-            greeting.is_some_and(|greeting| greeting.sidecar != self.cx.config.sidecar)
+    pub fn peers(&self) -> impl Iterator<Item = PeerView> {
+        let view = |peer: &Machine| {
+            peer.sidecar().filter(|id| *id != self.cx.config.sidecar).map(|_| peer.view())
         };
-        self.directory.peers.values().filter(is_other).map(Peer::view)
+        self.directory.peers().filter_map(move |peer| peer.look(view))
     }
 
     /// Whether no load, session or call is left.
     pub fn is_idle(&self) -> bool {
         self.loads.is_empty()
             && self.calls.is_idle()
-            && !self.directory.peers.values().any(Peer::is_in_use)
+            && !self.directory.peers().any(|peer| peer.look(Machine::is_in_use))
     }
 
     /// Opens a session with every sidecar of the ticket, read or not, so that every lease ends.
     pub fn load(&mut self, now: Instant, id: LoadId, request: LoadRequest) {
         self.cx.now = now;
-        let mut load = Load::new(now, id, request.clone());
+        let request = Arc::new(request);
+        let load = Arc::new(Mutex::new(Load::new(now, id, request.clone())));
         let ticket = &request.ticket;
         if let Err(failure) = self.check_room(ticket) {
-            let report = load.report(End::Broken(failure));
-            self.cx.actions.push_back(Action::EndLoad(id, report));
+            self.cx.act(Action::EndLoad(id, load.lock().report(now, End::Broken(failure), None)));
             if request.chain.is_none() {
-                let release = Release::GaveUp(request.digest, request.consumer);
+                let release = Release::GaveUp(request.digest, request.consumer.clone());
                 let request = Request::Release { key: ticket.key.clone(), release, session: None };
                 self.start(Kind::Farewell, request, addresses(ticket));
             }
             return;
         }
+        load.lock().keep_time(now);
+        let is_wide = is_wide(ticket.sidecars.len());
+        let mut parts = Vec::new();
         for (index, (address, ranks)) in ticket.sidecars.iter().enumerate() {
-            let session = self.cx.next_session();
-            let opening = Opening {
-                open: Open {
-                    key: ticket.key.clone(),
-                    digest: request.digest,
-                    num_tokens: ticket.num_tokens,
-                    ranks: *ranks,
-                    consumer: request.consumer.clone(),
-                },
-                identity: request.identity.id(),
-                sidecar: self.cx.config.sidecar,
-                heartbeat: self.cx.config.timeouts.heartbeat,
-                request_id: request.request_id.clone(),
-                resume: Resume {
-                    session,
-                    stream: 0,
-                    producer: None,
-                    address: self.cx.config.address,
-                },
-                chain: request.chain.clone(),
-                shares_at: request.shares_at.clone(),
-                secret: request.may_guess().then_some(request.secret),
-            };
-            let owner = Owner { load: id, index, is_wide: is_wide(ticket.sidecars.len()) };
-            let peer = self.directory.resolve(&mut self.cx, address, owner.is_wide);
-            load.add_part(peer, session);
-            let session = Session::new(&self.cx, session, owner, opening);
-            self.with_peer(peer, |peer, cx| peer.add_session(cx, session));
+            let owner = Owner { id, load: load.clone(), index, is_wide };
+            let session = Session::new(&self.cx, owner, self.opening(&request, *ranks));
+            let peer = self.directory.resolve(&self.cx, address, is_wide);
+            parts.push((peer, session.id));
+            self.directory.change(&self.cx, peer, |peer, cx| peer.add_session(cx, session));
         }
-        load.keep_time(now, self.directory.outage(now));
-        self.sessions += load.parts.len();
-        self.loads.insert(id, load);
-        self.timers.arm(Timer::Load(id), now + self.longest_wait());
+        self.sessions += parts.len();
+        self.loads.insert(id, Running { load, parts });
+        self.timers.arm(id, now + self.longest_wait());
         self.flush();
+    }
+
+    fn opening(&self, request: &LoadRequest, ranks: u32) -> Opening {
+        let config = &self.cx.config;
+        let session = SessionId(self.cx.next_id());
+        Opening {
+            open: Open {
+                key: request.ticket.key.clone(),
+                digest: request.digest,
+                num_tokens: request.ticket.num_tokens,
+                ranks,
+                consumer: request.consumer.clone(),
+            },
+            identity: request.identity.id(),
+            sidecar: config.sidecar,
+            heartbeat: config.timeouts.heartbeat,
+            request_id: request.request_id.clone(),
+            resume: Resume { session, stream: 0, producer: None, address: config.address },
+            chain: request.chain.clone(),
+            shares_at: request.shares_at.clone(),
+            secret: request.may_guess().then_some(request.secret),
+        }
     }
 
     pub fn cancel(&mut self, now: Instant, id: LoadId) {
@@ -165,8 +163,9 @@ impl Consumer {
     pub fn prepare(&mut self, now: Instant, request: LoadRequest) {
         self.cx.now = now;
         let ticket = &request.ticket;
-        let mut known = ticket.sidecars.iter().filter_map(|(at, _)| self.directory.find(at));
-        if is_wide(ticket.sidecars.len()) || known.any(|peer| peer.is_own(&self.cx)) {
+        let start = |(at, _): &(Address, u32)| self.directory.look(at, Machine::sidecar)?;
+        let mut starts = ticket.sidecars.iter().filter_map(start);
+        if is_wide(ticket.sidecars.len()) || starts.any(|id| id == self.cx.config.sidecar) {
             return;
         }
         if self.connect_ahead(&request).is_none() && self.preparing.len() < PREPARING {
@@ -184,7 +183,7 @@ impl Consumer {
     fn connect_ahead(&mut self, request: &LoadRequest) -> Option<()> {
         let ticket = &request.ticket;
         let roster = |(address, _): &(Address, u32)| {
-            self.directory.find(address)?.roster(&ticket.key.engine)
+            self.directory.look(address, |peer| peer.roster(&ticket.key.engine).cloned())?
         };
         let rosters: Vec<_> = ticket.sidecars.iter().map(roster).collect::<Option<_>>()?;
         let mut sources = Vec::new();
@@ -193,11 +192,14 @@ impl Consumer {
                 .extend(roster.0.iter().map(|one| (address, one.device.clone(), roster.support())));
         }
         // Only the ranks that it would read, since each path may cost a queue pair.
-        let pairings = request.assign(&rosters).map(|one| one.pairings).unwrap_or_default();
+        let pairings = request
+            .assign(&rosters.iter().collect::<Vec<_>>())
+            .map(|one| one.pairings)
+            .unwrap_or_default();
         for (address, theirs, support) in pairings.iter().map(|one| sources[one.source].clone()) {
             let devices = Devices { ours: request.device.clone(), theirs };
-            let peer = self.directory.resolve(&mut self.cx, address, false);
-            self.with_peer(peer, |peer, cx| peer.prepare(cx, &devices, support));
+            let peer = self.directory.resolve(&self.cx, address, false);
+            self.directory.change(&self.cx, peer, |peer, cx| peer.prepare(cx, &devices, support));
         }
         Some(())
     }
@@ -226,28 +228,26 @@ impl Consumer {
         self.start(Kind::Once, Request::Match(query), vec![address])
     }
 
-    pub fn handle(&mut self, now: Instant, peer: PeerId, event: Event) {
+    /// Reads the mail that a peer has.
+    pub fn visit(&mut self, now: Instant, peer: PeerId) {
         self.cx.now = now;
-        self.with_peer(peer, |peer, cx| peer.handle(cx, event));
+        self.directory.unvisited.insert(peer);
         self.flush();
     }
 
     pub fn tick(&mut self, now: Instant) {
         self.cx.now = now;
         self.calls.tick(&self.cx);
-        for timer in self.timers.take_due(now) {
-            match timer {
-                Timer::Peer(id) => self.with_peer(id, Peer::tick),
-                Timer::Load(id) => {
-                    let Some(load) = self.loads.get(&id) else { continue };
-                    let limit = self.longest_wait();
-                    if now < load.last_landed + limit {
-                        self.timers.arm(timer, load.last_landed + limit);
-                    } else {
-                        let why = format!("the producer sent no bytes for {limit:?}");
-                        self.end_load(id, End::Broken(Reason::Stalled.because(why)));
-                    }
-                }
+        self.directory.tick(&self.cx);
+        let limit = self.longest_wait();
+        for id in self.timers.take_due(now) {
+            let Some(running) = self.loads.get(&id) else { continue };
+            let until = running.load.lock().last_landed + limit;
+            if now < until {
+                self.timers.arm(id, until);
+            } else {
+                let why = format!("the producer sent no bytes for {limit:?}");
+                self.end_load(id, End::Broken(Reason::Stalled.because(why)), None);
             }
         }
         self.flush();
@@ -272,8 +272,8 @@ impl Consumer {
         if self.sessions + wanted > limits::SESSIONS {
             return full(limits::SESSIONS, "loads");
         }
-        let mut peers = ticket.sidecars.iter().filter_map(|(at, _)| self.directory.find(at));
-        if peers.any(|peer| peer.session_count() >= limits::SESSIONS_PER_PEER) {
+        let count = |(at, _): &(Address, u32)| self.directory.look(at, Machine::session_count);
+        if ticket.sidecars.iter().filter_map(count).any(|n| n >= limits::SESSIONS_PER_PEER) {
             return full(limits::SESSIONS_PER_PEER, "loads from one peer");
         }
         Ok(())
@@ -288,156 +288,89 @@ impl Consumer {
 
     fn finish(&mut self, now: Instant, id: LoadId, end: End) {
         self.cx.now = now;
-        self.end_load(id, end);
+        self.end_load(id, end, None);
         self.flush();
     }
 
-    fn end_load(&mut self, id: LoadId, end: End) {
-        self.keep_time(id);
-        let Some(load) = self.loads.remove(&id) else { return };
-        self.sessions -= load.parts.len();
-        self.timers.remove(Timer::Load(id));
+    /// `failed` is the part whose session has failed.
+    fn end_load(&mut self, id: LoadId, end: End, failed: Option<usize>) {
+        let Some(Running { load, parts }) = self.loads.remove(&id) else { return };
+        self.sessions -= parts.len();
+        self.timers.remove(id);
         let done = end == End::Complete;
-        // The outcome goes first, since it is what an engine is waiting for.
-        self.cx.actions.push_back(Action::EndLoad(id, load.report(end)));
-        for part in &load.parts {
-            self.with_peer(part.peer, |peer, cx| peer.close_session(cx, part.session, done));
+        // The sessions close first, or one could plan writes to tokens that the report calls valid.
+        for (peer, session) in parts {
+            self.directory.change(&self.cx, peer, |peer, cx| peer.close_session(cx, session, done));
         }
+        let report = load.lock().report(self.cx.now, end, failed);
+        self.cx.act(Action::EndLoad(id, report));
     }
 
-    fn keep_time(&mut self, id: LoadId) {
-        if let Some(load) = self.loads.get_mut(&id) {
-            load.keep_time(self.cx.now, self.directory.outage(self.cx.now));
-        }
-    }
-
-    fn with_peer(&mut self, id: PeerId, work: impl FnOnce(&mut Peer, &mut Context)) {
-        if let Some(peer) = self.directory.peers.get_mut(&id) {
-            self.cx.peer = id;
-            work(peer, &mut self.cx);
-            self.touched.insert(id);
-        }
-    }
-
-    /// Follows every consequence of what has just happened.
+    /// Follows every consequence of what has just happened. The peers are driven last, since an
+    /// outcome is what an engine is waiting for.
     fn flush(&mut self) {
         loop {
-            if let Some(id) = self.touched.pop_first() {
-                self.flush_peer(id);
+            if let Some(id) = self.directory.unvisited.pop_first() {
+                if let Some((address, mail)) = self.directory.visit(&self.cx, id) {
+                    mail.into_iter().for_each(|mail| self.read(&address, mail));
+                }
             } else if let Some(due) = self.calls.due.pop_front() {
-                let peer = self.directory.resolve(&mut self.cx, &due.address, due.is_wide);
+                let peer = self.directory.resolve(&self.cx, &due.address, due.is_wide);
                 let call = Call { id: due.id, request: due.request, since: self.cx.now };
-                self.with_peer(peer, |peer, cx| peer.add_call(cx, call));
-            } else if let Some(id) = self.directory.admit(&self.cx) {
-                self.touched.insert(id);
-            } else {
-                return;
+                self.directory.change(&self.cx, peer, |peer, cx| peer.add_call(cx, call));
+            } else if !self.directory.admit(&self.cx) {
+                return self.directory.drive_changed(&mut self.cx);
             }
         }
     }
 
-    fn flush_peer(&mut self, id: PeerId) {
-        let Some(peer) = self.directory.peers.get_mut(&id) else { return };
-        self.cx.peer = id;
-        peer.flush(&mut self.cx);
-        if !peer.outbox.is_empty() {
-            let address = peer.control.address().clone();
-            for item in std::mem::take(&mut peer.outbox) {
-                self.deliver(&address, item);
+    fn read(&mut self, address: &Address, mail: Mail) {
+        match mail {
+            Mail::Planned(id, index, wants) => {
+                let Some(running) = self.loads.get(&id) else { return };
+                let (peer, session) = running.parts[index];
+                self.directory
+                    .change(&self.cx, peer, |peer, cx| peer.fetch(cx, session, wants, None));
             }
-            self.touched.insert(id);
-            return;
-        }
-        let deadline = peer.deadline(&self.cx);
-        let review = self.directory.review(&mut self.cx, id);
-        if !self.directory.peers.contains_key(&id) {
-            self.timers.remove(Timer::Peer(id));
-        } else if let Some(when) = deadline.into_iter().chain(review).min() {
-            self.timers.arm(Timer::Peer(id), when);
-        }
-    }
-
-    fn deliver(&mut self, address: &Address, item: Outbox) {
-        match item {
-            Outbox::News(owner, news) => self.hear(owner, news),
-            Outbox::Called(id, result) => {
+            Mail::Landed(id, assignment) if self.loads.contains_key(&id) => {
+                self.cx.act(Action::Pad(id, assignment));
+            }
+            Mail::Landed(..) => {}
+            Mail::Failed(owner, why) => {
+                self.end_load(owner.id, End::Broken(why), Some(owner.index))
+            }
+            Mail::Called(id, result) => {
                 let job = self.calls.answered(&mut self.cx, id, result);
                 if let Some(request) = job.and_then(|job| self.preparing.remove(&job)) {
                     self.connect_ahead(&request);
                 }
             }
-            Outbox::Unheard(request, is_wide) => {
+            Mail::Unheard { request, is_wide } => {
                 let addresses = vec![address.clone()];
                 self.calls.start(&mut self.cx, Kind::Farewell, request, addresses, is_wide);
             }
-            Outbox::Moved(sessions, calls) => {
-                let id = self.directory.resolve(&mut self.cx, address, false);
-                for session in sessions {
-                    if let Some(load) = self.loads.get_mut(&session.owner.load) {
-                        load.parts[session.owner.index].peer = id;
-                        load.drop_guess();
-                        self.keep_time(session.owner.load);
-                        self.with_peer(id, |peer, cx| peer.add_session(cx, session));
-                    }
-                }
-                self.with_peer(id, |peer, cx| calls.into_iter().for_each(|c| peer.add_call(cx, c)));
-            }
+            Mail::Moved(sessions, calls) => self.adopt(address, sessions, calls),
         }
     }
 
-    /// Starts a load's streams, as far as each part is ready or is `guessed` to be.
-    fn fetch(&mut self, id: LoadId, wants: Wants, guessed: Option<Tokens>) {
-        let parts = self.loads.get(&id).into_iter().flat_map(|load| &load.parts);
-        let parts: Vec<_> =
-            parts.map(|p| (p.peer, p.session, guessed.unwrap_or(p.ready.tokens))).collect();
-        for ((peer, session, ready), (support, streams)) in parts.into_iter().zip(wants) {
-            self.with_peer(peer, |peer, cx| peer.fetch(cx, session, support, streams, ready));
-        }
-    }
-
-    fn hear(&mut self, Owner { load: id, index, .. }: Owner, news: News) {
-        let Some(load) = self.loads.get_mut(&id) else { return };
-        match news {
-            News::Failed(failure) => {
-                load.failed = Some(index);
-                return self.end_load(id, End::Broken(failure));
-            }
-            News::Heartbeat => {
-                let renew = !load.is_waiting_for_prefill();
-                let session = load.parts[index].session;
-                let peer = load.parts[index].peer;
-                return self.with_peer(peer, |peer, cx| peer.answer_heartbeat(cx, session, renew));
-            }
-            News::Used(route) => return load.used(index, route),
-            News::Transferring(is_so) => load.parts[index].is_transferring = is_so,
-            News::Ready(ready) => load.parts[index].ready = ready,
-            News::Landed { source, range } => load.landed(self.cx.now, index, source, range),
-            News::Guess(roster) => {
-                let tokens = load.request.ticket.num_tokens;
-                if let Some(wants) = load.guess(roster) {
-                    self.fetch(id, wants, Some(tokens));
+    /// Gives the work of a retired peer to the next one at its address.
+    fn adopt(&mut self, address: &Address, sessions: Vec<Session>, calls: Vec<Call>) {
+        let next = self.directory.resolve(&self.cx, address, false);
+        self.directory.change(&self.cx, next, |peer, cx| {
+            calls.into_iter().for_each(|call| peer.add_call(cx, call));
+        });
+        for session in sessions {
+            let id = session.id;
+            let running = self.loads.get_mut(&session.owner.id);
+            let has_ended = running.is_none();
+            running.into_iter().for_each(|running| running.parts[session.owner.index].0 = next);
+            self.directory.change(&self.cx, next, |peer, cx| {
+                peer.add_session(cx, session);
+                // Its load ended while it was in the mail, and its ticket has yet to be given up.
+                if has_ended {
+                    peer.close_session(cx, id, false);
                 }
-            }
-            News::Opened(opened) => {
-                let accepted = load.opened(index, opened);
-                let part = &load.parts[index];
-                let (peer, session, ready) = (part.peer, part.session, part.ready.tokens);
-                match accepted {
-                    Ok(Accepted::Waiting) => {}
-                    Ok(Accepted::AsGuessed) => {
-                        self.with_peer(peer, |peer, cx| peer.keep_guess(cx, session, ready));
-                    }
-                    Ok(Accepted::Planned(wants)) => {
-                        self.with_peer(peer, |peer, cx| peer.drop_guess(cx, session));
-                        self.fetch(id, wants, None);
-                    }
-                    Err(failure) => return self.end_load(id, End::Broken(failure)),
-                }
-            }
-        }
-        self.keep_time(id);
-        if let Some(assignment) = self.loads.get_mut(&id).and_then(Load::take_padding) {
-            self.cx.actions.push_back(Action::Pad(id, assignment));
+            });
         }
     }
 }

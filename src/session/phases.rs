@@ -3,8 +3,11 @@
 
 use std::{
     ops::{AddAssign, Index, IndexMut},
+    sync::Arc,
     time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Phase {
@@ -64,65 +67,70 @@ impl AddAssign for Phases {
     }
 }
 
-/// A clock that runs while one peer is out of reach. Loads read it at each change of phase, so
-/// that an outage need not visit every load of the peer.
-pub(super) struct Outage {
+/// A clock that runs while one peer is out of reach. Its loads share it and read it at each change
+/// of phase, so that an outage need not visit every one of them.
+#[derive(Clone)]
+pub struct Outage(Arc<Mutex<OutageState>>);
+
+struct OutageState {
     ended: Duration,
     runs_from: Option<Instant>,
+}
+
+impl OutageState {
+    fn read(&self, now: Instant) -> Duration {
+        self.ended + self.runs_from.map_or(Duration::ZERO, |from| now - from)
+    }
 }
 
 impl Outage {
     /// A new peer has yet to be reached.
     pub fn new(now: Instant) -> Self {
-        Self { ended: Duration::ZERO, runs_from: Some(now) }
+        Self(Arc::new(Mutex::new(OutageState { ended: Duration::ZERO, runs_from: Some(now) })))
     }
 
     /// Stops the clock, or has it run from a time that may be still to come.
-    pub fn set(&mut self, now: Instant, runs_from: Option<Instant>) {
-        self.ended = self.read(now);
-        self.runs_from = runs_from.map(|from| from.max(now));
+    pub fn set(&self, now: Instant, runs_from: Option<Instant>) {
+        let mut state = self.0.lock();
+        state.ended = state.read(now);
+        state.runs_from = runs_from.map(|from| from.max(now));
     }
 
-    pub fn read(&self, now: Instant) -> Duration {
-        self.ended + self.runs_from.map_or(Duration::ZERO, |from| now - from)
+    fn read(&self, now: Instant) -> Duration {
+        self.0.lock().read(now)
     }
 }
 
-/// What a load is doing, and which of its parts that depends on.
-#[derive(Clone, Copy)]
-pub(super) struct Activity<P> {
+/// What a load is doing, which of its parts that depends on, and the clock of that part's peer.
+#[derive(Clone)]
+pub struct Activity {
     pub phase: Phase,
     pub part: usize,
-    pub peer: P,
+    pub outage: Outage,
 }
 
-/// `P` names a peer.
-#[derive(Clone)]
-pub(super) struct Stopwatch<P> {
+#[derive(Clone, Default)]
+pub struct Stopwatch {
     by_part: Vec<Phases>,
-    /// With when it began, and what its peer's [`Outage`] read then.
-    current: Option<(Activity<P>, Instant, Duration)>,
+    /// With when it began, and what its outage read then.
+    current: Option<(Activity, Instant, Duration)>,
 }
 
-impl<P: Copy> Stopwatch<P> {
-    pub fn new() -> Self {
-        Self { by_part: Vec::new(), current: None }
-    }
-
-    /// Books the time since the last call, and begins on `next`. `outage` reads a peer's clock.
-    pub fn switch(
-        &mut self,
-        now: Instant,
-        next: Option<Activity<P>>,
-        outage: impl Fn(P) -> Duration,
-    ) {
-        if let Some((Activity { phase, part, peer }, since, before)) = self.current {
-            let lost = outage(peer).saturating_sub(before).min(now - since);
+impl Stopwatch {
+    /// Books the time since the last call, and begins on `next`.
+    pub fn switch(&mut self, mut now: Instant, next: Option<Activity>) {
+        if let Some((Activity { phase, part, outage }, since, before)) = self.current.take() {
+            // Two peers' threads may come in another order than they read the clock.
+            now = now.max(since);
+            let lost = outage.read(now).saturating_sub(before).min(now - since);
             self.by_part.resize(self.by_part.len().max(part + 1), Phases::default());
             self.by_part[part][Phase::Connect] += lost;
             self.by_part[part][phase] += now - since - lost;
         }
-        self.current = next.map(|next| (next, now, outage(next.peer)));
+        self.current = next.map(|next| {
+            let before = next.outage.read(now);
+            (next, now, before)
+        });
     }
 
     /// What has been booked, and the part that accounts for most of the longest phase.

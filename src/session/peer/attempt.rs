@@ -11,24 +11,22 @@
 //! slot never waits for one of ours and two sidecars that load from each other cannot deadlock.
 //! A GPU's own slots serve nothing but pulls, so there the opposite order is as safe.
 
-use std::{ops::Range, time::Instant};
+use std::{ops::Range, sync::Arc, time::Instant};
 
-use super::{
-    action::{Context, PathId},
-    queue::Place,
-    stream::{Damage, StreamKey},
-    window::Mark,
-};
+use super::stream::{Damage, StreamKey};
 use crate::{
     handoff::{Reason, SlotId},
     session::{
         Fetch, Method, Output, PathTraits, ReceiveStep, Route, ToConsumer, ToProducer,
         TransferError,
+        action::{Context, PathId},
+        meter::Meter,
+        path::{Mark, Place},
     },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
+pub enum Phase {
     Receiving,
     /// With the producer's slot and its checksum, if that was filled first.
     Reserving {
@@ -48,7 +46,7 @@ pub(super) enum Phase {
 }
 
 /// What an attempt needs next.
-pub(super) enum Next {
+pub enum Next {
     Run(ReceiveStep),
     Send(ToProducer),
     Wait,
@@ -57,14 +55,14 @@ pub(super) enum Next {
 }
 
 /// Where an attempt runs.
-pub(super) struct Assigned {
+pub struct Assigned {
     pub path: PathId,
     pub route: Route,
     pub place: Place,
     pub mark: Mark,
 }
 
-pub(super) struct Attempt {
+pub struct Attempt {
     pub stream: StreamKey,
     pub path: PathId,
     /// Its route, until its load has been told of that.
@@ -76,7 +74,7 @@ pub(super) struct Attempt {
     pub fetch: Fetch,
     pub damage: Damage,
     pub phase: Phase,
-    pub began: Instant,
+    pub meter: Arc<Meter>,
     /// Set while it waits for the path itself, and not for a slot, a copy or a control message. It is
     /// when that wait began, or was last answered.
     pub waiting_since: Option<Instant>,
@@ -89,7 +87,6 @@ pub(super) struct Attempt {
 impl Attempt {
     /// Returns it with its first step.
     pub fn new(
-        now: Instant,
         stream: StreamKey,
         Assigned { path, route, place, mark }: Assigned,
         traits: &PathTraits,
@@ -117,7 +114,7 @@ impl Attempt {
             fetch,
             damage,
             phase,
-            began: now,
+            meter: Arc::default(),
             waiting_since: None,
             is_answered: false,
             received: 0,
@@ -156,7 +153,7 @@ impl Attempt {
         match self.phase {
             Phase::Reserving { .. } => true,
             // The producer does not say that it has no slot.
-            Phase::Staging { .. } => cx.now >= self.began + cx.config.timeouts.slot_wait,
+            Phase::Staging { .. } => cx.now >= self.mark.began + cx.config.timeouts.slot_wait,
             Phase::Receiving if self.method == Method::Stream => {
                 self.waiting_since.is_none() || (self.is_answered && self.received == 0)
             }

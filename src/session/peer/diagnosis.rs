@@ -5,14 +5,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{action::Context, attempt::Attempt, choice, path::Path};
-use crate::session::{FetchId, Method};
+use super::attempt::Attempt;
+use crate::session::{FetchId, Method, Timeouts, action::Context, path::Path};
 
 /// A path that is this many times slower than another is taken out of use.
 const CRAWL: f64 = 50.0;
 
 /// When the peer has been heard, on any connection or path.
-pub(super) struct Liveness {
+pub struct Liveness {
     pub last: Instant,
     /// When it was first heard after its last silence.
     pub since: Instant,
@@ -20,7 +20,7 @@ pub(super) struct Liveness {
     pub control: Duration,
 }
 
-pub(super) enum Finding {
+pub enum Finding {
     /// Nothing has arrived on the path since this time, and its ranges should go elsewhere.
     Silent(Instant),
     /// The same, but there is nowhere else, and a second try on this path would queue behind the first.
@@ -32,7 +32,7 @@ pub(super) enum Finding {
 }
 
 /// `rivals` are the other paths that are up and could carry the same streams.
-pub(super) fn examine(
+pub fn examine(
     cx: &Context,
     peer: &Liveness,
     path: &Path,
@@ -51,8 +51,9 @@ pub(super) fn examine(
     let is_overdue = |since: Instant, patience: Duration| {
         // After a pause of the peer, the path gets a while to catch up. On a busy machine such pauses
         // never cease, so they excuse only so much.
-        let has_caught_up = peer.last >= peer.since + patience / 2;
-        peer.last >= since + if has_caught_up { patience } else { patience * 3 / 2 }
+        let catch_up = Timeouts::catch_up(patience);
+        let has_caught_up = peer.last >= peer.since + catch_up;
+        peer.last >= since + patience + if has_caught_up { Duration::ZERO } else { catch_up }
     };
     if is_overdue(since, patience) {
         match method {
@@ -79,10 +80,10 @@ pub(super) fn examine(
         return Some(Finding::SilentConnections(silent));
     }
     let settled =
-        attempts.iter().any(|attempt| cx.now >= attempt.began + cx.config.timeouts.patience);
-    let is_heard =
-        cx.now < peer.last + cx.config.timeouts.patience && cx.now >= peer.since + patience / 2;
-    let speedups = twins().filter_map(|twin| choice::overtakes(cx, twin, path));
+        attempts.iter().any(|attempt| cx.now >= attempt.mark.began + cx.config.timeouts.patience);
+    let is_heard = cx.now < peer.last + cx.config.timeouts.patience
+        && cx.now >= peer.since + Timeouts::catch_up(patience);
+    let speedups = twins().filter_map(|twin| twin.controller.overtakes(cx, &path.controller));
     let speedup = speedups.reduce(f64::max).filter(|_| settled && is_heard)?;
     Some(Finding::Overtaken { crawls: speedup > CRAWL })
 }

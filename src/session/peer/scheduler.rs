@@ -9,34 +9,34 @@ use std::{
 };
 
 use super::{
-    action::{Context, FetchOrder, PathId, PeerAction},
     attempt::{Assigned, Attempt, Next, Phase},
-    choice,
     control::Control,
     diagnosis::Liveness,
-    path::{Path, PathView},
     paths::Paths,
-    queue::{Place, Queue},
-    stream::{Damage, Stream, StreamKey, Wanted},
+    queue::Queue,
+    stream::{Damage, Stream, StreamKey},
 };
 use crate::{
     handoff::{Failure, SessionId},
     layout::Tokens,
     session::{
-        Checksums, ConnectError, Devices, Fetch, FetchId, Method, Output, PathTraits, Progress,
-        Route, Support, ToConsumer, ToProducer, TransferError,
+        Checksums, ConnectError, Fetch, FetchId, Method, Output, PathTraits, Route, Support,
+        ToConsumer, ToProducer, TransferError,
+        action::{Context, FetchOrder, PathId, PeerAction},
+        load::Wanted,
+        path::{self, Path, Place},
     },
 };
 
 /// What a session or its load has to hear of.
-pub(super) enum Update {
+pub enum Update {
     Send(ToProducer),
     Used(Route),
     Landed { source: u32, range: Range<u64> },
     Failed(Failure),
 }
 
-pub(super) struct Scheduler {
+pub struct Scheduler {
     pub paths: Paths,
     pub streams: BTreeMap<StreamKey, Stream>,
     /// One for each pair of devices that has ranges waiting.
@@ -49,6 +49,7 @@ pub(super) struct Scheduler {
     /// The peer's setting.
     checksums: Checksums,
     next_check: Option<Instant>,
+    meters_read: Instant,
     pub updates: VecDeque<(SessionId, Update)>,
 }
 
@@ -64,12 +65,9 @@ impl Scheduler {
             peer: Liveness { last: cx.now, since: cx.now, control: Duration::ZERO },
             checksums: Checksums::Auto,
             next_check: None,
+            meters_read: cx.now,
             updates: VecDeque::new(),
         }
-    }
-
-    pub fn views(&self) -> impl Iterator<Item = PathView<'_>> {
-        self.paths.views()
     }
 
     pub fn is_moving(&self) -> bool {
@@ -90,12 +88,12 @@ impl Scheduler {
         self.peer.last
     }
 
-    /// The peer has been heard from.
-    pub fn heard(&mut self, cx: &Context) {
-        if cx.now > self.peer.last + cx.config.timeouts.pause + self.peer.control {
-            self.peer.since = cx.now;
+    /// The peer was heard from at this time.
+    pub fn heard(&mut self, cx: &Context, when: Instant) {
+        if when > self.peer.last + cx.config.timeouts.pause + self.peer.control {
+            self.peer.since = when;
         }
-        self.peer.last = cx.now;
+        self.peer.last = self.peer.last.max(when);
     }
 
     pub fn add(
@@ -114,18 +112,6 @@ impl Scheduler {
         }
         self.streams.insert((session, wanted.source), Stream::new(cx.now, wanted));
         self.fail_hopeless(cx, Some(session));
-    }
-
-    /// Connects the paths between two devices before any stream needs them.
-    pub fn prepare(
-        &mut self,
-        cx: &mut Context,
-        control: &Control,
-        devices: &Devices,
-        support: Support,
-    ) {
-        // If they cannot be had, the load will say why.
-        self.paths.prepare(cx, control, devices, support, true).ok();
     }
 
     /// A session has been accepted with the roster that its early streams were planned for.
@@ -147,7 +133,7 @@ impl Scheduler {
         }
     }
 
-    /// Stops all that is being fetched for a session. Its pushes are kept until [`Self::settle`].
+    /// Stops all that is being fetched for a session. Its pushes are kept until [`Self::forget`].
     pub fn remove(&mut self, cx: &mut Context, session: SessionId) {
         for key in self.keys(session) {
             self.streams.remove(&key);
@@ -165,16 +151,13 @@ impl Scheduler {
         }
     }
 
-    /// Drops a session's last pushes. They are `settled` if the producer has said that they are over.
-    pub fn settle(&mut self, cx: &mut Context, session: SessionId, settled: bool) {
+    /// The same, and drops its pushes too. They are `settled` if the producer is known to have ended
+    /// them, or never to have begun them.
+    pub fn forget(&mut self, cx: &mut Context, session: SessionId, settled: bool) {
+        self.remove(cx, session);
         for (fetch, _) in self.unsettled.extract_if(.., |_, owner| *owner == session) {
             cx.act(PeerAction::Forget { fetch, settled });
         }
-    }
-
-    /// Drops the paths. Every session has been removed and settled.
-    pub fn close(&mut self, cx: &mut Context) {
-        self.paths.close(cx);
     }
 
     pub fn path_connected(
@@ -214,20 +197,33 @@ impl Scheduler {
         id: FetchId,
         result: Result<Output, TransferError>,
     ) {
+        self.read_meter(cx, id);
         self.advance(cx, id, |attempt, now| attempt.stepped(now, result));
     }
 
-    pub fn progressed(&mut self, cx: &mut Context, id: FetchId, progress: Progress) {
+    /// Counts what every streamed fetch has received. Unless it is `needed`, it may be put off.
+    pub fn read_meters(&mut self, cx: &Context, needed: bool) {
+        if needed || cx.now >= self.meters_read + cx.config.timeouts.meter_reading {
+            self.meters_read = cx.now;
+            let streamed = self.attempts.values().filter(|one| one.method == Method::Stream);
+            for id in streamed.map(|attempt| attempt.fetch.id).collect::<Vec<_>>() {
+                self.read_meter(cx, id);
+            }
+        }
+    }
+
+    pub fn read_meter(&mut self, cx: &Context, id: FetchId) {
         let Some(attempt) = self.attempts.get_mut(&id) else { return };
+        let Some((when, progress)) = attempt.meter.read() else { return };
         let Some(path) = self.paths.get_mut(attempt.path) else { return };
-        let Some(waiting_since) = attempt.waiting_since.replace(cx.now) else { return };
+        let Some(waiting_since) = attempt.waiting_since.replace(when) else { return };
         if !std::mem::replace(&mut attempt.is_answered, true) {
-            path.latency.record(cx.now - waiting_since);
+            path.controller.latency.record(when - waiting_since);
         }
         self.updates
             .extend(attempt.unreported.take().map(|route| (attempt.stream.0, Update::Used(route))));
         let received = progress.received.clamp(attempt.received, attempt.fetch.bytes());
-        path.received(cx, received - attempt.received);
+        path.received(cx, when, received - attempt.received);
         attempt.received = received;
         // The last bytes count only when the step ends, so that the load does not end under it.
         if (attempt.landed + 1..attempt.fetch.bytes()).contains(&progress.landed) {
@@ -238,7 +234,7 @@ impl Scheduler {
             let (session, source) = attempt.stream;
             self.updates.push_back((session, Update::Landed { source, range }));
         }
-        self.heard(cx);
+        self.heard(cx, when);
     }
 
     /// Nothing of this attempt can write to the pool any more, so its range may be fetched again.
@@ -289,6 +285,7 @@ impl Scheduler {
     pub fn tick(&mut self, cx: &mut Context, control: &Control) {
         if self.next_check.take_if(|when| *when <= cx.now).is_some() {
             self.peer.control = control.patience(cx);
+            self.read_meters(cx, true);
             self.confirm(true);
             self.paths.keep_probing(cx);
             self.examine_paths(cx);
@@ -331,7 +328,7 @@ impl Scheduler {
     fn begin(&mut self, cx: &mut Context, key: StreamKey, place: Place) -> Option<()> {
         let stream = self.streams.get_mut(&key)?;
         let paths = self.paths.between(&stream.wanted.devices);
-        let (id, most) = choice::choose(cx, &paths, stream, place)?;
+        let (id, most) = path::choose(cx, &paths, &stream.demand(place))?;
         let path = self.paths.get_mut(id)?;
         let route = path.route()?;
         let traits = path.traits()?;
@@ -346,21 +343,20 @@ impl Scheduler {
             checksum: wants_checksum(cx.config.checksums, self.checksums, traits),
             early: wanted.early,
         };
+        let is_busy = stream.has_backlog() && !stream.is_small();
+        let mark = path.controller.began(cx, fetch.bytes(), is_busy);
+        path.take_place(place);
+        let assigned = Assigned { path: id, route, place, mark };
+        let (mut attempt, first) = Attempt::new(key, assigned, path.traits()?, fetch, damage);
         cx.act(PeerAction::Begin(FetchOrder {
             load: wanted.load,
             path: id,
             secret: wanted.secret,
-            fetch: fetch.clone(),
+            fetch: attempt.fetch.clone(),
             plan: wanted.plan.clone(),
             is_urgent: place == Place::Small && stream.is_urgent(),
+            meter: attempt.meter.clone(),
         }));
-        let mark = path.window.mark(stream.has_backlog() && !stream.is_small());
-        let assigned = Assigned { path: id, route, place, mark };
-        let (mut attempt, first) = Attempt::new(cx.now, key, assigned, traits, fetch, damage);
-        path.rate.advance(cx.now, path.in_flight > 0, 0);
-        path.in_flight += 1;
-        path.take_place(place);
-        path.outstanding += attempt.fetch.bytes();
         // An early fetch may be declined, so its route counts only once it has been answered.
         let used = attempt.unreported.take_if(|_| wanted.early.is_none());
         self.updates.extend(used.map(|route| (key.0, Update::Used(route))));
@@ -386,7 +382,7 @@ impl Scheduler {
         let (session, source) = attempt.stream;
         let is_staged = was_staging && !matches!(attempt.phase, Phase::Staging { .. });
         if is_staged {
-            path.window.staged(cx, attempt.began);
+            path.controller.staged(cx, attempt.mark);
         }
         if is_staged || attempt.has_arrived() {
             self.updates
@@ -395,11 +391,11 @@ impl Scheduler {
         let missing = attempt.fetch.bytes() - attempt.received;
         if missing > 0 && (attempt.has_arrived() || matches!(next, Next::Landed)) {
             if let Some(since) = waiting_since.filter(|_| !attempt.is_answered) {
-                path.latency.record(cx.now - since);
+                path.controller.latency.record(cx.now - since);
             }
-            path.received(cx, missing);
+            path.received(cx, cx.now, missing);
             attempt.received += missing;
-            path.window.arrived(cx, attempt.began, attempt.mark);
+            path.controller.arrived(cx, attempt.mark);
         }
         match next {
             Next::Wait => {}
@@ -433,11 +429,9 @@ impl Scheduler {
     pub fn withdraw(&mut self, cx: &Context, id: FetchId) -> Option<Attempt> {
         let attempt = self.attempts.remove(&id)?;
         let path = self.paths.get_mut(attempt.path)?;
-        path.rate.advance(cx.now, true, 0);
-        path.in_flight -= 1;
+        path.controller.ended(cx, attempt.fetch.bytes() - attempt.received);
         path.free_place(attempt.place);
         path.confirmations.reads -= usize::from(attempt.is_reading());
-        path.outstanding -= attempt.fetch.bytes() - attempt.received;
         Some(attempt)
     }
 }

@@ -1,31 +1,38 @@
-//! One way to a peer: how healthy it is, what it delivers, and when it is probed again.
+//! One way to a peer: how healthy it is, how long it may be silent, and when it is probed again.
 
 use std::{
     ops::Range,
     time::{Duration, Instant},
 };
 
-use super::{
-    action::{ConnectionId, Context, Notice, PathId, PathOrder, PeerAction},
-    confirmations::Confirmations,
-    estimate::{Latency, Rate},
-    queue::Place,
-    window::Window,
-};
+use super::{confirmations::Confirmations, controller::Controller};
 use crate::{
     handoff::{Address, Failure, Reason, SidecarId},
-    session::{ConnectError, Devices, Method, PathTraits, Route, Scope, Support, TransportInfo},
+    session::{
+        ConnectError, Devices, Method, PathTraits, Route, Scope, Support, TransportInfo,
+        action::{ConnectionId, Context, Notice, PathId, PathOrder, PeerAction},
+    },
 };
 
+/// A fabric that has never reached its peer is probed as seldom as one that has failed this often.
+const UNREACHABLE_STRIKES: u32 = 5;
+
 /// A path for `status`.
-pub struct PathView<'a> {
-    pub address: &'a Address,
+pub struct PathView {
+    pub address: Address,
     pub transport: &'static str,
     pub is_up: bool,
     pub bytes: u64,
 }
 
-pub(super) enum State {
+/// The kinds of place that a path has for fetches.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Ordinary,
+    Small,
+}
+
+pub enum State {
     /// Its first connect has not ended.
     New,
     Up(PathTraits),
@@ -44,7 +51,7 @@ struct Trouble {
 }
 
 /// Where a path leads.
-pub(super) struct Target {
+pub struct Target {
     pub sidecar: SidecarId,
     /// The ticket's address, which names the peer in logs.
     pub peer: Address,
@@ -53,7 +60,7 @@ pub(super) struct Target {
     pub support: Support,
 }
 
-pub(super) struct Path {
+pub struct Path {
     pub id: PathId,
     /// The place of its transport in the order of preference.
     pub tier: usize,
@@ -73,16 +80,10 @@ pub(super) struct Path {
     is_proven: bool,
     /// When something last arrived on it.
     pub heard: Instant,
-    pub in_flight: usize,
-    /// How many of those have a place, by [`Place`].
+    /// How many of its fetches have a place, by [`Place`].
     places: [usize; 2],
-    pub window: Window,
+    pub controller: Controller,
     pub confirmations: Confirmations,
-    /// The bytes that its attempts have yet to receive.
-    pub outstanding: u64,
-    pub rate: Rate,
-    /// Until the first byte of a stream, or the end of a read or a write.
-    pub latency: Latency,
     bytes: u64,
 }
 
@@ -102,13 +103,9 @@ impl Path {
             trouble: None,
             is_proven: false,
             heard: cx.now,
-            in_flight: 0,
             places: [0; 2],
-            window: Window::new(cx.now),
+            controller: Controller::new(cx),
             confirmations: Confirmations::default(),
-            outstanding: 0,
-            rate: Rate::new(cx.now, cx.config.timeouts.rate_memory),
-            latency: Latency::default(),
             bytes: 0,
         }
     }
@@ -127,7 +124,7 @@ impl Path {
     /// The fetches of this size that it needs at once.
     pub fn depth(&self, chunk: u64) -> usize {
         let Some(PathTraits { depth, .. }) = self.traits() else { return 0 };
-        let needed = (self.window.bytes(self.latency.least) / chunk as f64).ceil() as usize;
+        let needed = (self.controller.window() / chunk as f64).ceil() as usize;
         needed.min(*depth.end()).max(*depth.start())
     }
 
@@ -148,9 +145,9 @@ impl Path {
     }
 
     /// `None` if it could never be used.
-    pub fn view(&self) -> Option<PathView<'_>> {
+    pub fn view(&self) -> Option<PathView> {
         (!matches!(self.state, State::Unsuitable(_))).then(|| PathView {
-            address: &self.target.address,
+            address: self.target.address.clone(),
             transport: self.transport.name,
             is_up: self.is_up(),
             bytes: self.bytes,
@@ -203,7 +200,7 @@ impl Path {
             Ok(traits) => {
                 self.state = State::Up(traits);
                 self.is_proven = false;
-                self.rate = Rate::new(cx.now, cx.config.timeouts.rate_memory);
+                self.controller.reconnected(cx);
                 if !was_new {
                     cx.act(PeerAction::Notice(Notice::PathUp {
                         peer: self.target.peer.clone(),
@@ -220,7 +217,7 @@ impl Path {
                 self.state = State::Down;
             }
             Err(ConnectError::Unreachable(why)) => {
-                self.strikes = self.strikes.max(5);
+                self.strikes = self.strikes.max(UNREACHABLE_STRIKES);
                 self.state = State::Unreachable(why);
             }
             Err(ConnectError::Broken(failure)) => {
@@ -264,9 +261,7 @@ impl Path {
         let timeouts = &cx.config.timeouts;
         let least = match self.traits().map(|traits| traits.method) {
             Some(Method::Stream) if has_twin => {
-                // Bytes follow each other closely, so only the round trip can excuse a gap in them.
-                let least = timeouts.twin_silence.max(self.latency.least * 3);
-                return least * (1 << self.caution.min(2));
+                return timeouts.beside_twin(self.controller.latency.least, self.caution);
             }
             Some(Method::Stream) => timeouts.lone_silence,
             Some(Method::Push) if !self.is_proven => {
@@ -279,16 +274,13 @@ impl Path {
             Some(Method::Pull) if !self.is_proven => timeouts.first_read_silence,
             _ => timeouts.chunk_silence,
         };
-        let usual = least.max(self.latency.timeout()).max(control * 2);
-        (usual * (1 << self.caution.min(8))).min(least.max(timeouts.longest_silence))
+        timeouts.stretched(least, self.controller.latency.timeout(), control, self.caution)
     }
 
-    /// Counts bytes that have arrived, or with none a sign of life.
-    pub fn received(&mut self, cx: &Context, bytes: u64) {
-        self.heard = cx.now;
-        self.rate.advance(cx.now, self.in_flight > 0, bytes);
-        self.outstanding -= bytes;
-        self.window.received(bytes);
+    /// Counts bytes that had arrived by `when`, or with none a sign of life.
+    pub fn received(&mut self, cx: &Context, when: Instant, bytes: u64) {
+        self.heard = self.heard.max(when);
+        self.controller.received(cx, bytes);
     }
 
     /// Counts bytes that are in the pool and checked, which is the proof that the path works.

@@ -1,12 +1,15 @@
 //! The ranges of one stream that still have to be fetched, in token order.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, ops::Range, time::Instant};
 
-use super::action::{LoadId, PathId};
 use crate::{
     handoff::SessionId,
-    layout::{Plan, Share},
-    session::{Devices, RosterId, Secret, URGENT_BYTES},
+    session::{
+        Devices, URGENT_BYTES,
+        action::PathId,
+        load::Wanted,
+        path::{Demand, Place},
+    },
 };
 
 /// A stream that yields still takes the turn after these, since a request is waiting for it too.
@@ -16,34 +19,18 @@ const YIELDED_TURNS: u32 = 7;
 const SMALL_BYTES: u64 = 8 << 20;
 
 /// A session, and the place of a producer rank among its sources.
-pub(super) type StreamKey = (SessionId, u32);
-
-/// What one load wants of one producer rank.
-pub(super) struct Wanted {
-    pub load: LoadId,
-    pub source: u32,
-    pub secret: Secret,
-    pub devices: Devices,
-    /// As the producer sees it.
-    pub share: Arc<Share>,
-    /// As it lies in our pool.
-    pub plan: Arc<Plan>,
-    /// Whether it is of a shared prefix, which gives way to handoffs.
-    pub yields: bool,
-    /// Set until the session is known to be accepted. It is the roster that the plan is for.
-    pub early: Option<RosterId>,
-}
+pub type StreamKey = (SessionId, u32);
 
 /// How often the start of a range has arrived damaged, since when, and on which paths.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Damage {
+pub struct Damage {
     pub times: u32,
     pub since: Option<Instant>,
     /// The latest first. Two may share a bad link, so going back and forth would miss a sound third.
     pub paths: [Option<PathId>; 3],
 }
 
-pub(super) struct Stream {
+pub struct Stream {
     pub wanted: Wanted,
     /// Everything before this has been given to a path at least once.
     next: u64,
@@ -98,7 +85,7 @@ impl Stream {
     }
 
     /// The bytes that could be given to a path now.
-    pub fn backlog(&self) -> u64 {
+    fn backlog(&self) -> u64 {
         let returned = self.returned.range(..self.limit);
         let returned: u64 = returned.map(|(start, (end, _))| self.limit.min(*end) - start).sum();
         returned + self.limit.saturating_sub(self.next)
@@ -119,9 +106,16 @@ impl Stream {
         passes
     }
 
-    /// The paths that the next range should not take, the worst first.
-    pub fn suspects(&self) -> impl Iterator<Item = PathId> {
-        self.returned.values().take(1).flat_map(|(_, damage)| damage.paths).flatten()
+    /// What its next range asks of a path.
+    pub fn demand(&self, place: Place) -> Demand {
+        let damage = self.returned.values().next().map(|(_, damage)| *damage);
+        Demand {
+            bytes: self.wanted.plan.bytes(),
+            backlog: self.backlog(),
+            is_on_host: self.wanted.devices == Devices::HOST,
+            suspects: damage.unwrap_or_default().paths,
+            place,
+        }
     }
 
     /// Takes up to `most` bytes, the earliest first.

@@ -2,16 +2,18 @@
 
 use std::time::Instant;
 
-use super::action::{ConnectionId, Context, Owner, PeerAction, StreamId};
 use crate::{
     handoff::{Failure, SessionId},
+    layout::Tokens,
     session::{
         Envelope, Greeting, Opening, ToConsumer, ToProducer,
+        action::{ConnectionId, Context, PeerAction, StreamId},
         channel::{Channel, Gap},
+        load::Owner,
     },
 };
 
-pub(super) enum Phase {
+pub enum Phase {
     Running,
     /// The producer does not know the engine, and a fresh dial is checking that it is the right one.
     Doubting(Failure),
@@ -19,7 +21,7 @@ pub(super) enum Phase {
     Closing,
 }
 
-pub(super) struct Session {
+pub struct Session {
     pub id: SessionId,
     pub owner: Owner,
     pub opening: Opening,
@@ -30,6 +32,8 @@ pub(super) struct Session {
     /// Whether the producer has said anything on it.
     pub is_answered: bool,
     pub is_accepted: bool,
+    /// The tokens that the producer has said are ready.
+    pub ready: Tokens,
     /// Whether its load has been given a roster to plan early fetches for.
     pub has_guessed: bool,
     pub stream: Option<StreamId>,
@@ -41,9 +45,9 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(cx: &Context, id: SessionId, owner: Owner, opening: Opening) -> Self {
+    pub fn new<A>(cx: &Context<A>, owner: Owner, opening: Opening) -> Self {
         Self {
-            id,
+            id: opening.resume.session,
             owner,
             opening,
             phase: Phase::Running,
@@ -51,6 +55,7 @@ impl Session {
             deadline: cx.now + cx.config.timeouts.stall,
             is_answered: false,
             is_accepted: false,
+            ready: Tokens(0),
             has_guessed: false,
             stream: None,
             stream_heard: cx.now,
@@ -70,6 +75,10 @@ impl Session {
             channel,
             ..self
         }
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
     }
 
     /// How many streams it has had.
@@ -102,7 +111,7 @@ impl Session {
         envelope: Envelope<ToConsumer>,
     ) -> Result<Option<ToConsumer>, Gap> {
         self.is_answered = true;
-        if matches!(self.phase, Phase::Running) {
+        if self.is_running() {
             self.deadline = cx.now + cx.config.timeouts.stall;
         }
         self.stream_heard = cx.now;
@@ -118,8 +127,7 @@ impl Session {
     /// missed, or have left a message unacknowledged. A damaged length swallows all that follows it.
     pub fn stream_deadline(&self, cx: &Context) -> Option<Instant> {
         let since = self.oldest_kept.map_or(self.stream_heard, |(_, since)| since);
-        let is_watched = matches!(self.phase, Phase::Running);
-        self.stream.filter(|_| is_watched).map(|_| since + cx.config.timeouts.stream_silence)
+        self.stream.filter(|_| self.is_running()).map(|_| since + cx.config.timeouts.stream_silence)
     }
 
     /// Sends a message that must arrive, now or on a later stream.

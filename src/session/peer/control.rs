@@ -5,20 +5,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::{
-    action::{ConnectionId, Context, DialError, PeerAction},
-    estimate::Latency,
-};
 use crate::{
     handoff::{Address, EngineId, Failure, Reason},
-    session::Greeting,
+    session::{
+        Greeting,
+        action::{ConnectionId, Context, DialError, PeerAction},
+        path::Latency,
+    },
 };
 
 /// The kernel sends a lost SYN again only after a second, so a dial that hangs gets company.
 const DIALS_PER_ADDRESS: usize = 4;
 
 /// What the peer has to act on.
-pub(super) enum Change {
+pub enum Change {
     /// There is a new connection, and the old one, if there was one, has been closed.
     Connected,
     /// The connection is the right one, as far as a fresh dial could tell.
@@ -59,7 +59,7 @@ struct Search {
     next_round: Instant,
 }
 
-pub(super) struct Control {
+pub struct Control {
     /// The ticket's address comes first.
     candidates: Vec<Candidate>,
     pub greeting: Option<Greeting>,

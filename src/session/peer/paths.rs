@@ -6,15 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    action::{Context, Notice, PathId, PeerAction},
-    choice,
-    control::Control,
-    path::{Path, PathView, State, Target},
-};
+use super::control::Control;
 use crate::{
     handoff::{Address, Failure, Reason},
-    session::{ConnectError, Devices, FetchId, PathTraits, Scope, Support},
+    session::{
+        ConnectError, Devices, FetchId, PathTraits, Scope, Support,
+        action::{Context, Notice, PathId, PeerAction},
+        path::{self, Path, PathView, State, Target},
+    },
 };
 
 /// Pairs of one device here and one there. Two nodes of 16 GPUs have 289.
@@ -27,7 +26,7 @@ struct Pair {
     chosen: Option<usize>,
 }
 
-pub(super) struct Paths {
+pub struct Paths {
     all: BTreeMap<PathId, Path>,
     pairs: BTreeMap<Devices, Pair>,
     /// Probing a fabric stops at this time, unless loads keep coming.
@@ -52,7 +51,7 @@ impl Paths {
         self.all.values_mut().flat_map(|path| path.confirmations.take(all)).collect()
     }
 
-    pub fn views(&self) -> impl Iterator<Item = PathView<'_>> {
+    pub fn views(&self) -> impl Iterator<Item = PathView> {
         self.all.values().filter_map(Path::view)
     }
 
@@ -72,9 +71,9 @@ impl Paths {
 
     /// The paths that have something in flight, with their rates brought up to date.
     pub fn busy(&mut self, cx: &Context) -> Vec<PathId> {
-        let busy = self.all.values_mut().filter(|path| path.in_flight > 0);
+        let busy = self.all.values_mut().filter(|path| path.controller.is_busy());
         let update = |path: &mut Path| {
-            path.rate.advance(cx.now, true, 0);
+            path.controller.received(cx, 0);
             path.id
         };
         busy.map(update).collect()
@@ -213,7 +212,7 @@ impl Paths {
     fn announce_choices(&mut self, cx: &mut Context) {
         for pair in self.pairs.values_mut() {
             let paths: Vec<_> = pair.paths.iter().filter_map(|id| self.all.get(id)).collect();
-            let tier = choice::tier(cx, &paths).filter(|tier| pair.chosen != Some(*tier));
+            let tier = path::tier(cx, &paths).filter(|tier| pair.chosen != Some(*tier));
             let Some(first) = paths.iter().find(|path| Some(path.tier) == tier && path.is_up())
             else {
                 continue;

@@ -11,23 +11,13 @@ use std::{
     time::Instant,
 };
 
-use super::{
-    action::Context,
-    stream::{Stream, StreamKey},
-};
-use crate::session::Devices;
+use super::stream::{Stream, StreamKey};
+use crate::session::{Devices, action::Context, path::Place};
 
 /// A turn ends after so many ranges, or on a slow path by its timer.
 const TURN_RANGES: u32 = 32;
 
-/// The kinds of place that a path has for fetches.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
-    Ordinary,
-    Small,
-}
-
-pub(super) struct Queue {
+pub struct Queue {
     pub devices: Devices,
     /// By place. A stream that has ended, or has nothing left, is dropped when its turn comes.
     lines: [VecDeque<StreamKey>; 2],

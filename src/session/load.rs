@@ -1,4 +1,6 @@
-//! One load, from its ticket to its outcome: its sessions, its plan, and what has landed.
+//! One load, from its ticket to its outcome: its plan, and what has landed from each of its peers.
+//!
+//! It has a lock of its own, which each peer takes under its own lock. It calls no peer.
 
 use std::{
     collections::BTreeMap,
@@ -7,110 +9,106 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
+
 use super::{
-    action::{LoadId, PeerId, Report},
-    phases::{Activity, Phase, Phases, Stopwatch},
-    stream::Wanted,
+    Devices, Opened, Ready, Roster, RosterId, Route, Secret, Support,
+    action::LoadId,
+    phases::{Activity, Outage, Phase, Phases, Stopwatch},
+    request::{LoadRequest, Report},
 };
 use crate::{
-    handoff::{
-        self, Address, Consumer, Device, Digest, End, Failure, Identity, Policy, Reason, SessionId,
-        Ticket,
-    },
-    layout::{self, Assignment, Incompatible, Layout, Need, Plan, Tokens},
-    reuse::Chain,
-    session::{Devices, Opened, Ready, Roster, RosterId, Route, Secret, Support},
+    handoff::{self, Address, End, Failure, Reason},
+    layout::{Assignment, Plan, Share, Tokens},
 };
 
-/// What a rank asks for.
-#[derive(Clone)]
-pub struct LoadRequest {
-    /// For logs.
-    pub request_id: Arc<str>,
-    pub ticket: Ticket,
-    pub digest: Digest,
-    pub cached: Tokens,
-    pub consumer: Consumer,
-    pub policy: Policy,
-    pub identity: Arc<Identity>,
-    pub layout: Arc<Layout>,
-    pub device: Device,
-    /// These two are as in [`crate::session::Opening`].
-    pub chain: Option<Arc<Chain>>,
-    pub shares_at: Option<Address>,
-    /// Random. It names the load's session to early fetches.
-    pub secret: Secret,
-}
-
-impl LoadRequest {
-    /// Only a lease at one sidecar is fetched early. With more, one could serve its part of a plan
-    /// that another's answer then overturns. A load that overwrites cached tokens waits too, so that
-    /// a refusal is known to have left them alone.
-    pub(super) fn may_guess(&self) -> bool {
-        self.chain.is_none()
-            && self.ticket.sidecars.len() == 1
-            && self.layout.untouched(self.cached) == self.cached
-    }
-
-    /// Decides what comes from which rank, given the roster of each of the ticket's sidecars.
-    pub(super) fn assign(&self, rosters: &[&Roster]) -> Result<Assignment, Incompatible> {
-        let need = Need {
-            layout: &self.layout,
-            num_tokens: self.ticket.num_tokens,
-            cached: self.cached,
-            rank: self.consumer.rank,
-            salt: self.ticket.key.id.salt(),
-        };
-        let described = rosters.iter().flat_map(|roster| &roster.0);
-        let sources = described.map(|one| &*one.layout);
-        layout::assign(&need, &sources.collect::<Vec<_>>())
-    }
-}
-
 /// A load for `status`.
-pub struct LoadView<'a> {
+pub struct LoadView {
     pub id: LoadId,
-    pub request: &'a LoadRequest,
+    pub request: Arc<LoadRequest>,
     pub valid_tokens: Tokens,
     pub began: Instant,
+    /// These two are what it would report if it ended now.
+    pub phases: Phases,
+    pub peer: Option<Address>,
 }
 
-/// For each of a load's sessions, what its sidecar serves and the streams that are wanted of it.
-pub(super) type Wants = Vec<(Support, Vec<Wanted>)>;
+/// What one load wants of one producer rank.
+pub struct Wanted {
+    pub load: LoadId,
+    pub source: u32,
+    pub secret: Secret,
+    pub devices: Devices,
+    /// As the producer sees it.
+    pub share: Arc<Share>,
+    /// As it lies in our pool.
+    pub plan: Arc<Plan>,
+    /// Whether it is of a shared prefix, which gives way to handoffs.
+    pub yields: bool,
+    /// Set until the session is known to be accepted. It is the roster that the plan is for.
+    pub early: Option<RosterId>,
+}
+
+/// What one of a load's sidecars serves, and the streams that are wanted of it.
+pub struct Wants {
+    pub support: Support,
+    pub streams: Vec<Wanted>,
+}
+
+/// A session's load, and the place of the session's sidecar in the ticket.
+#[derive(Clone)]
+pub struct Owner {
+    pub id: LoadId,
+    pub load: Arc<Mutex<Load>>,
+    pub index: usize,
+    /// Whether the ticket names more sidecars than an engine usually has.
+    pub is_wide: bool,
+}
 
 /// What follows from a session's acceptance.
-pub(super) enum Accepted {
+pub enum Accepted {
     /// Another session has yet to be.
     Waiting,
     /// The plan of its early fetches holds.
     AsGuessed,
-    /// This plan replaces any other.
-    Planned(Wants),
+    /// This plan, by part, replaces any other.
+    Planned(Vec<Wants>),
 }
 
 /// A load's dealings with one of its ticket's sidecars.
-pub(super) struct Part {
-    pub peer: PeerId,
-    pub session: SessionId,
+struct Part {
+    outage: Outage,
     opened: Option<Box<Opened>>,
-    pub ready: Ready,
+    ready: Ready,
     /// By source: the stream's place among the load's, and its plan.
     streams: BTreeMap<u32, (usize, Arc<Plan>)>,
     slowest: Option<Route>,
-    pub is_transferring: bool,
+    is_transferring: bool,
     bytes_landed: u64,
 }
 
 impl Part {
+    fn new(now: Instant) -> Self {
+        Self {
+            outage: Outage::new(now),
+            opened: None,
+            ready: Ready::default(),
+            streams: BTreeMap::new(),
+            slowest: None,
+            is_transferring: false,
+            bytes_landed: 0,
+        }
+    }
+
     fn bytes_ready(&self) -> u64 {
         self.streams.values().map(|(_, plan)| plan.bytes_ready(self.ready.tokens)).sum()
     }
 }
 
-pub(super) struct Load {
+pub struct Load {
     id: LoadId,
-    pub request: LoadRequest,
-    pub parts: Vec<Part>,
+    request: Arc<LoadRequest>,
+    parts: Vec<Part>,
     state: handoff::Load,
     /// Set from when it is planned until its padding is zeroed.
     assignment: Option<Assignment>,
@@ -122,13 +120,11 @@ pub(super) struct Load {
     began: Instant,
     queued: Option<Duration>,
     pub last_landed: Instant,
-    stopwatch: Stopwatch<PeerId>,
-    /// The part whose session has failed.
-    pub failed: Option<usize>,
+    stopwatch: Stopwatch,
 }
 
 impl Load {
-    pub fn new(now: Instant, id: LoadId, request: LoadRequest) -> Self {
+    pub fn new(now: Instant, id: LoadId, request: Arc<LoadRequest>) -> Self {
         let state = handoff::Load::new(
             request.policy,
             request.ticket.num_tokens,
@@ -137,8 +133,8 @@ impl Load {
         );
         Self {
             id,
+            parts: request.ticket.sidecars.iter().map(|_| Part::new(now)).collect(),
             request,
-            parts: Vec::new(),
             state,
             assignment: None,
             guess: None,
@@ -147,32 +143,29 @@ impl Load {
             began: now,
             queued: None,
             last_landed: now,
-            stopwatch: Stopwatch::new(),
-            failed: None,
+            stopwatch: Stopwatch::default(),
         }
     }
 
-    pub fn view(&self) -> LoadView<'_> {
-        let valid_tokens = self.state.valid_tokens();
-        LoadView { id: self.id, request: &self.request, valid_tokens, began: self.began }
-    }
-
-    pub fn time_so_far(
-        &self,
-        now: Instant,
-        outage: impl Fn(PeerId) -> Duration,
-    ) -> (Phases, Option<&Address>) {
+    pub fn view(&self, now: Instant) -> LoadView {
         let mut stopwatch = self.stopwatch.clone();
-        stopwatch.switch(now, None, outage);
+        stopwatch.switch(now, None);
         let (phases, part) = stopwatch.read();
-        (phases, self.address(part))
+        LoadView {
+            id: self.id,
+            request: self.request.clone(),
+            valid_tokens: self.state.valid_tokens(),
+            began: self.began,
+            phases,
+            peer: self.address(part),
+        }
     }
 
-    /// Books its time so far. Call it whenever its phase may have changed, and before its report.
-    pub fn keep_time(&mut self, now: Instant, outage: impl Fn(PeerId) -> Duration) {
+    /// Books its time so far. Call it whenever its phase may have changed.
+    pub fn keep_time(&mut self, now: Instant) {
         let first = |phase, is_it: &dyn Fn(&Part) -> bool| {
             let part = self.parts.iter().position(is_it)?;
-            Some(Activity { phase, part, peer: self.parts[part].peer })
+            Some(Activity { phase, part, outage: self.parts[part].outage.clone() })
         };
         let num_tokens = self.request.ticket.num_tokens;
         let activity = first(Phase::WaitForOffer, &|part| part.opened.is_none())
@@ -181,24 +174,26 @@ impl Load {
             .or_else(|| first(Phase::WaitForOffer, &|part| part.ready.tokens < num_tokens))
             // Only its padding is left.
             .or_else(|| first(Phase::Transfer, &|_| true));
-        self.stopwatch.switch(now, activity, outage);
+        self.stopwatch.switch(now, activity);
     }
 
-    fn address(&self, part: usize) -> Option<&Address> {
-        self.request.ticket.sidecars.get(part).map(|(address, _)| address)
+    fn address(&self, part: usize) -> Option<Address> {
+        self.request.ticket.sidecars.get(part).map(|(address, _)| address.clone())
     }
 
-    pub fn add_part(&mut self, peer: PeerId, session: SessionId) {
-        self.parts.push(Part {
-            peer,
-            session,
-            opened: None,
-            ready: Ready::default(),
-            streams: BTreeMap::new(),
-            slowest: None,
-            is_transferring: false,
-            bytes_landed: 0,
-        });
+    /// A part's session has come to the peer with this clock. Any early fetches stayed at its last.
+    pub fn joined(&mut self, index: usize, outage: Outage) {
+        self.parts[index].outage = outage;
+        self.guess = None;
+    }
+
+    pub fn ready(&mut self, index: usize, ready: Ready) {
+        self.parts[index].ready = ready;
+    }
+
+    /// Says whether any of a part's ranges is on its way.
+    pub fn transferring(&mut self, index: usize, is_so: bool) {
+        self.parts[index].is_transferring = is_so;
     }
 
     /// Plans its early fetches. If the roster does not suit, the producer's answer will show why.
@@ -206,14 +201,9 @@ impl Load {
         let is_whole = roster.0.len() == self.request.ticket.sidecars.first()?.1 as usize;
         let is_alike = roster.other_than(self.request.identity.id()).is_none();
         let id = roster.id().filter(|_| is_whole && is_alike && !self.is_planned)?;
-        let wants = self.plan(&[(self.request.secret, roster)], Some(id)).ok()?;
+        let mut wants = self.plan(&[(self.request.secret, roster)], Some(id)).ok()?;
         self.guess = Some(id);
-        Some(wants)
-    }
-
-    /// Its session has moved to another peer, and its early fetches have been dropped.
-    pub fn drop_guess(&mut self) {
-        self.guess = None;
+        wants.pop()
     }
 
     pub fn opened(&mut self, index: usize, mut opened: Box<Opened>) -> Result<Accepted, Failure> {
@@ -249,7 +239,7 @@ impl Load {
         &mut self,
         sessions: &[(Secret, Roster)],
         early: Option<RosterId>,
-    ) -> Result<Wants, Box<dyn std::error::Error>> {
+    ) -> Result<Vec<Wants>, Box<dyn std::error::Error>> {
         let request = &self.request;
         let num_tokens = request.ticket.num_tokens;
         let assignment =
@@ -284,7 +274,7 @@ impl Load {
                     });
                 }
             }
-            wants.push((roster.support(), streams));
+            wants.push(Wants { support: roster.support(), streams });
         }
         self.total_bytes = plans.iter().map(|plan| plan.bytes()).sum();
         self.state.plan(plans);
@@ -326,7 +316,9 @@ impl Load {
             .then(|| self.assignment.take())?
     }
 
-    pub fn report(&self, end: End) -> Report {
+    /// `failed` is the part whose session has failed.
+    pub fn report(&mut self, now: Instant, end: End, failed: Option<usize>) -> Report {
+        self.stopwatch.switch(now, None);
         let (phases, part) = self.stopwatch.read();
         let extra = self.parts.first().filter(|_| end == End::Complete);
         Report {
@@ -337,7 +329,7 @@ impl Load {
             cached: self.request.cached,
             bytes: self.state.bytes_landed(),
             phases,
-            peer: self.address(self.failed.unwrap_or(part)).cloned(),
+            peer: self.address(failed.unwrap_or(part)),
             queued: self.queued,
             overlaps: self.overlaps(),
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 /// The smoothed time that an answer takes, kept as TCP keeps its round trip (RFC 6298).
 #[derive(Default)]
-pub(super) struct Latency {
+pub struct Latency {
     mean: Option<Duration>,
     deviation: Duration,
     /// The quickest answer, which shows the round trip without any queue.
@@ -31,7 +31,7 @@ impl Latency {
 }
 
 /// Bytes a second, over the recent time in which a path had something to carry.
-pub(super) struct Rate {
+pub struct Rate {
     bytes: f64,
     seconds: f64,
     updated: Instant,
@@ -70,5 +70,33 @@ impl Rate {
     /// `None` until the path has delivered something.
     pub fn get(&self) -> Option<f64> {
         (self.bytes > 0.0 && self.seconds > 0.0).then(|| (self.bytes / self.seconds).max(1.0))
+    }
+}
+
+/// The highest of the recent samples.
+pub struct Peak {
+    current: f64,
+    previous: f64,
+    since: Instant,
+    /// A sample counts for one to two times this long.
+    memory: Duration,
+}
+
+impl Peak {
+    pub fn new(now: Instant, memory: Duration) -> Self {
+        Self { current: 0.0, previous: 0.0, since: now, memory }
+    }
+
+    /// Older samples are forgotten only for one that `may_lower` the peak.
+    pub fn record(&mut self, now: Instant, sample: f64, may_lower: bool) {
+        if may_lower && now > self.since + self.memory {
+            self.previous = std::mem::take(&mut self.current);
+            self.since = now;
+        }
+        self.current = self.current.max(sample);
+    }
+
+    pub fn get(&self) -> f64 {
+        self.current.max(self.previous)
     }
 }

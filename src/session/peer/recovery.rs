@@ -9,16 +9,18 @@ use std::{
 };
 
 use super::{
-    action::{Context, Notice, PathId, PeerAction},
     attempt::Phase,
     diagnosis::{self, Finding},
-    path::Path,
     scheduler::{Scheduler, Update},
     stream::Damage,
 };
 use crate::{
     handoff::{Failure, Reason, SessionId},
-    session::{FetchId, Method, ToProducer},
+    session::{
+        FetchId, Method, ToProducer,
+        action::{Context, Notice, PathId, PeerAction},
+        path::Path,
+    },
 };
 
 /// A range that is damaged this often in a row is not going to arrive whole.
@@ -59,7 +61,7 @@ impl Scheduler {
         let has_rival = !self.paths.rivals(path_id).is_empty();
         let Some(path) = self.paths.get_mut(path_id) else { return };
         let is_damage = failure.reason == Reason::Corrupt;
-        let counted = path.strike(cx, attempt.began, since, failure);
+        let counted = path.strike(cx, attempt.mark.began, since, failure);
         let is_down = match attempt.method {
             _ if is_damage => has_rival && path.strikes > 1,
             // One connection may break by itself. The path is down if a fresh one fails too.
@@ -102,6 +104,7 @@ impl Scheduler {
     }
 
     fn retry(&mut self, cx: &mut Context, id: FetchId) {
+        self.read_meter(cx, id);
         let Some(attempt) = self.withdraw(cx, id) else { return };
         cx.act(PeerAction::Fence(id));
         cx.act(PeerAction::Forget { fetch: id, settled: attempt.phase != Phase::Pushing });

@@ -9,7 +9,7 @@ use crate::session::FetchId;
 const DEPTH_PER_BATCH: usize = 8;
 
 #[derive(Default)]
-pub(super) struct Confirmations {
+pub struct Confirmations {
     held: Vec<FetchId>,
     /// The reads that are running. Without any, nothing would join the batch soon.
     pub reads: usize,

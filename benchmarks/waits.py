@@ -6,24 +6,30 @@ Run it as `.venv/bin/python benchmarks/waits.py`, after scripts/setup.
 from __future__ import annotations
 
 import argparse
+import itertools
+import multiprocessing
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from multiprocessing.sharedctypes import Synchronized
+from multiprocessing.synchronize import Event
+from queue import SimpleQueue
 from statistics import median
 
 import kvferry
 from compare.delay import Delay
-from compare.ferry import Ferry
+from compare.ferry import Ferry, attach
 from compare.workload import BLOCK_TOKENS, LAYERS, Workload
 
 PAGE = 4096
 BLOCK = LAYERS * PAGE
 ROUND_TRIP = 0.05
 ROUNDS = 7
+#: Between small loads, both alone and beside others.
+PAUSE = 0.005
 ENV = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 
 Figures = dict[str, float]
@@ -104,36 +110,72 @@ def first_contact() -> Figures:
     return figures
 
 
-def beside_a_large_load() -> Figures:
-    size = 1 << 30
-    pools, figures = workload(PAGE, BLOCK, size + 64 * BLOCK), {}
-    blocks = list(range(64, 64 + size // BLOCK))
-    tokens = list(range(len(blocks) * BLOCK_TOKENS))
-    for transport in ("tcp", "nixl"):
-        alone: list[float] = []
-        beside: list[float] = []
-        with closing(Ferry(transport, pools, ENV)) as pair:
-            # The small loads keep to the blocks that the large one leaves.
-            pair.work = replace(pools, source=replace(pools.source, size=64 * BLOCK))
-            for _ in range(ROUNDS):
-                alone += [pair.time(seed) for seed in range(30)]
-                ticket = kvferry.new_ticket("kv_producer", [pair.address], len(tokens))
-                pair.producer.offer("large", ticket, blocks, tokens)
-                large = pair.consumer.load("large", ticket, blocks, tokens)
-                time.sleep(0.02)
-                while (seconds := pair.time(len(beside))) and not large.done():
-                    beside.append(seconds)
-                if large.result().status != "loaded":
-                    raise RuntimeError(large.result())
-                time.sleep(0.02)
-                pair.producer.poll_released()
-        name = f"One block beside a 1 GiB load, against alone: `{transport}`"
-        figures[name] = median(beside) / median(alone)
-    return figures
+def crowd(
+    sockets: list[str], count: int, size: int, wanted: Event, running: Synchronized[int]
+) -> None:
+    """Keeps ``count`` loads of ``size`` bytes running for as long as they are ``wanted``.
+
+    It has a process of its own, so that the timed loads do not wait for its interpreter.
+    """
+    work, blocks = workload(PAGE, size, count * size), size // BLOCK
+    producer, consumer = attach(sockets, work, "crowd-")
+    tokens = kvferry.Tokens(range(blocks * BLOCK_TOKENS))
+    ended: SimpleQueue[tuple[int, kvferry.Outcome]] = SimpleQueue()
+    names = map(str, itertools.count())
+
+    def start(place: int) -> None:
+        name, ids = next(names), list(range(place * blocks, (place + 1) * blocks))
+        ticket = kvferry.new_ticket("kv_producer", [producer.address], len(tokens))
+        producer.offer(name, ticket, ids, tokens)
+        load = consumer.load(name, ticket, ids, tokens)
+        load.add_done_callback(lambda load: ended.put((place, load.result())))
+
+    while wanted.wait():
+        for place in range(count):
+            start(place)
+        running.value = count
+        while running.value:
+            place, outcome = ended.get()
+            if outcome.status != "loaded":
+                raise RuntimeError(outcome)
+            producer.poll_released()
+            if wanted.is_set():
+                start(place)
+            else:
+                running.value -= 1
+
+
+def beside(transport: str, count: int, size: int) -> float:
+    context = multiprocessing.get_context("spawn")
+    wanted, running = context.Event(), context.Value("i", 0)
+    times: dict[bool, list[float]] = {False: [], True: []}
+    with closing(Ferry(transport, workload(PAGE, BLOCK, 64 * BLOCK), ENV)) as pair:
+        others = context.Process(target=crowd, args=(pair.sockets, count, size, wanted, running))
+        others.start()
+        try:
+            for is_busy in [True, False] * ROUNDS:
+                wanted.set() if is_busy else wanted.clear()
+                while running.value != count * is_busy:
+                    if not others.is_alive():
+                        raise RuntimeError("the other loads have failed")
+                    time.sleep(PAUSE)
+                times[is_busy] += [pair.time(seed, pause=PAUSE) for seed in range(40)]
+        finally:
+            others.kill()
+    return median(times[True]) / median(times[False])
+
+
+def beside_other_loads() -> Figures:
+    crowds = {"a 1 GiB load": (1, 1 << 30), "64 loads of 4 MiB": (64, 4 << 20)}
+    return {
+        f"One block beside {name}, against alone: `{transport}`": beside(transport, *loads)
+        for name, loads in crowds.items()
+        for transport in ("tcp", "nixl")
+    }
 
 
 CASES = {
-    case.__name__: case for case in (round_trips, long_link, first_contact, beside_a_large_load)
+    case.__name__: case for case in (round_trips, long_link, first_contact, beside_other_loads)
 }
 
 

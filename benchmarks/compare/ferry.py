@@ -14,6 +14,25 @@ from compare.workload import BLOCK_TOKENS, Workload
 BINARY = Path(__file__).resolve().parents[2] / "target/release/kvferry"
 
 
+def attach(sockets: list[str], work: Workload, prefix: str = "") -> list[kvferry.Rank]:
+    """A producer at the first sidecar, and a consumer at the last."""
+    return [
+        kvferry.attach(
+            socket,
+            engine_id=prefix + role,
+            role=role,
+            model="compare",
+            layout=work.layout,
+            num_blocks=work.num_blocks,
+            regions=[region],
+        )
+        for socket, role, region in (
+            (sockets[0], "kv_producer", work.source),
+            (sockets[-1], "kv_consumer", work.target),
+        )
+    ]
+
+
 class Ferry:
     """A producer and a consumer, on two sidecars or, for ``local``, on one."""
 
@@ -27,25 +46,11 @@ class Ferry:
             subprocess.Popen([BINARY, "serve", "--socket", socket, *flags], env=env)
             for socket in self.sockets
         ]
-        self.producer, self.consumer = (
-            kvferry.attach(
-                socket,
-                engine_id=role,
-                role=role,
-                model="compare",
-                layout=work.layout,
-                num_blocks=work.num_blocks,
-                regions=[region],
-            )
-            for socket, role, region in (
-                (self.sockets[0], "kv_producer", work.source),
-                (self.sockets[-1], "kv_consumer", work.target),
-            )
-        )
+        self.producer, self.consumer = attach(self.sockets, work)
         #: What tickets name.
         self.address = self.producer.address
 
-    def time(self, seed: int, held_for: float = 0) -> float:
+    def time(self, seed: int, held_for: float = 0, pause: float = 0.002) -> float:
         source, target = (blocks.tolist() for blocks in self.work.blocks(seed))
         tokens = list(range(len(source) * BLOCK_TOKENS))
         ticket = kvferry.new_ticket("kv_producer", [self.address], len(tokens))
@@ -54,7 +59,7 @@ class Ferry:
             self.consumer.hold("request", ticket, tokens)
             time.sleep(held_for)
         # In a deployment the offer has arrived while the ticket went through the router.
-        time.sleep(0.002)
+        time.sleep(pause)
         started = time.perf_counter()
         outcome = self.consumer.load("request", ticket, target, tokens).result()
         elapsed = time.perf_counter() - started

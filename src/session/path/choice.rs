@@ -5,7 +5,7 @@
 
 use super::health::{Path, Place, State};
 use crate::session::{
-    PathTraits, SMALL_PLACES,
+    PathTraits, SMALL_PLACES, URGENT_BYTES,
     action::{Context, PathId},
 };
 
@@ -55,6 +55,8 @@ pub fn choose(cx: &Context, paths: &[&Path], demand: &Demand) -> Option<(PathId,
     usable.retain(|path| path.tier == in_use);
 
     let Demand { backlog, place, .. } = *demand;
+    // An urgent fetch is over at once, so it need not wait for the chunks of other small streams.
+    let small_places = if demand.bytes <= URGENT_BYTES { 2 * SMALL_PLACES } else { SMALL_PLACES };
     let is_shared = usable.len() > 1;
     let best_rate = usable.iter().filter_map(|path| path.controller.rate()).fold(1.0, f64::max);
     let places: usize = usable.iter().filter_map(|path| Some(path.traits()?.depth.start())).sum();
@@ -83,7 +85,7 @@ pub fn choose(cx: &Context, paths: &[&Path], demand: &Demand) -> Option<(PathId,
         let chunk = chunk.min(window as u64 / 2).max(smallest);
         let depth = match place {
             Place::Ordinary => ((window / chunk as f64).ceil() as usize).min(deepest).max(1),
-            Place::Small => (SMALL_PLACES as f64 * part) as usize,
+            Place::Small => (small_places as f64 * part) as usize,
         };
         let done_in = controller.time_for(chunk.min(backlog), best_rate);
         // A path that was slow is measured again now and then, or it would never be seen to mend.

@@ -2,6 +2,7 @@
 //!
 //! Every stream takes turns at a path's ordinary places. A small one also waits for the places that
 //! only small ones get. So it does not wait for a large one's chunks, and cannot starve one either.
+//! For those places the smallest goes first, or a crowd of small streams would hold up a tiny one.
 //!
 //! A turn is long enough for most prompts. Sharing a path evenly would end all of a burst's loads at
 //! its very end, where one after another their engine can start on the first.
@@ -19,8 +20,9 @@ const TURN_RANGES: u32 = 32;
 
 pub struct Queue {
     pub devices: Devices,
-    /// By place. A stream that has ended, or has nothing left, is dropped when its turn comes.
-    lines: [VecDeque<StreamKey>; 2],
+    /// By place, with each stream's bytes. One that has ended, or has nothing left, is dropped when
+    /// its turn comes.
+    lines: [VecDeque<(StreamKey, u64)>; 2],
     turn: Option<Turn>,
 }
 
@@ -40,7 +42,12 @@ impl Queue {
         let small = stream.is_small().then_some(Place::Small);
         for place in small.into_iter().chain([Place::Ordinary]) {
             if !std::mem::replace(&mut stream.is_queued[place as usize], true) {
-                self.lines[place as usize].push_back(key);
+                let (line, bytes) = (&mut self.lines[place as usize], stream.wanted.plan.bytes());
+                let at = match place {
+                    Place::Ordinary => line.len(),
+                    Place::Small => line.partition_point(|(_, other)| *other <= bytes),
+                };
+                line.insert(at, (key, bytes));
             }
         }
     }
@@ -53,12 +60,12 @@ impl Queue {
     ) -> Option<StreamKey> {
         let line = &mut self.lines[place as usize];
         loop {
-            let key = *line.front()?;
+            let (key, bytes) = *line.front()?;
             let has_begun = self.turn.as_ref().is_some_and(|turn| turn.stream == key);
             match streams.get_mut(&key) {
                 Some(stream) if !stream.has_backlog() => stream.is_queued[place as usize] = false,
                 Some(stream) => match !has_begun && stream.passes() {
-                    true => line.push_back(key),
+                    true => line.push_back((key, bytes)),
                     false => return Some(key),
                 },
                 None => {}
@@ -68,8 +75,8 @@ impl Queue {
         }
     }
 
-    /// The stream at the front has been given a range at an ordinary place. A small one keeps its
-    /// own line's turn until it is done.
+    /// The stream at the front has been given a range at an ordinary place. The small line has no
+    /// turns.
     pub fn served(&mut self, cx: &Context, stream: StreamKey) {
         let turn = self.turn.get_or_insert(Turn { stream, began: cx.now, ranges: 0 });
         turn.ranges += 1;

@@ -83,3 +83,30 @@ impl Admission {
         self.peers.insert(id, Status::Waiting(rank));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TURN: Duration = Duration::from_millis(200);
+
+    #[test]
+    fn peers_that_answer_slowly_all_get_a_long_enough_turn() {
+        let (mut now, greeting) = (Instant::now(), 5 * TURN);
+        let mut admission = Admission::new(2, TURN);
+        (0..10).for_each(|id| admission.push(PeerId(id)));
+        let mut dials = BTreeMap::new();
+        for _ in 0..200 {
+            for (id, _) in dials.extract_if(.., |_, began| now >= *began + greeting) {
+                assert!(admission.remove(id));
+            }
+            while let Some((id, displaced)) = admission.admit(now) {
+                dials.retain(|other, _| Some(*other) != displaced);
+                dials.insert(id, now);
+            }
+            assert!(dials.len() <= 2);
+            now += TURN / 2;
+        }
+        assert!(admission.peers.is_empty());
+    }
+}

@@ -1,14 +1,18 @@
-//! The CPU that two real sidecars spend on sessions and messages, when moving bytes costs nothing.
+//! The CPU that two real sidecars spend on sessions and messages, and their time under each lock,
+//! when moving bytes costs nothing.
 //!
 //! Run it as `cargo bench --bench control_plane`. Each sidecar is a process of this program.
 
+mod streamed;
 mod transport;
 
 use std::{
     env, fs,
+    io::{self, BufRead, BufReader, Write},
     path::Path,
-    process::{Child, Command},
+    process::{Child, Command, Stdio},
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -21,12 +25,18 @@ use kvferry::{
     memory::{Staging, cuda::Numa},
     node::{Node, Settings},
     session::Checksums,
-    transport::{self as transports, AllowList, Dialler, Mode, NixlBackend},
+    transport::{self as transports, AllowList, Dialler, Mode, NixlBackend, Transport},
     wire::pb,
 };
-use tokio::{net::TcpListener, runtime::Handle};
+use tokio::{
+    net::TcpListener,
+    runtime::{Builder, Handle},
+};
 
-use self::transport::{HARDWARE_THREAD, Hollow};
+use self::{
+    streamed::Streamed,
+    transport::{HARDWARE_THREAD, Hollow},
+};
 
 const LINK_RATE: f64 = 50e9;
 /// Llama-3 8B, with 8,192 tokens in 1 GiB.
@@ -47,12 +57,19 @@ const LOADS_PER_ROUND: u32 = 50;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     match env::args().collect::<Vec<_>>().as_slice() {
-        [_, verb, socket] if verb == "serve" => serve(Path::new(socket)).await,
-        _ => measure().await,
+        [_, verb, method, socket] if verb == "serve" => serve(method, Path::new(socket)).await,
+        _ => {
+            println!(
+                "| Ranges | GB/s | Cores for each 100 GB/s: producer, consumer | Part of the time under each lock: producer, consumer, peer |"
+            );
+            println!("|---|---|---|---|");
+            measure("pulled").await?;
+            measure("streamed").await
+        }
     }
 }
 
-async fn serve(socket: &Path) -> Result<()> {
+async fn serve(method: &str, socket: &Path) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let allow = Arc::new(AllowList(vec!["127.0.0.0/8".parse()?]));
     let settings = Settings {
@@ -72,8 +89,17 @@ async fn serve(socket: &Path) -> Result<()> {
             numa: Numa::default(),
         },
     };
-    let hollow = Arc::new(Hollow::new(LINK_RATE)?);
-    let node = Node::with_transport(settings, Handle::current(), Handle::current(), Some(hollow))?;
+    let hollow = Hollow::new(LINK_RATE)?;
+    let transport: Arc<dyn Transport> =
+        if method == "pulled" { Arc::new(hollow) } else { Arc::new(Streamed(hollow.0)) };
+    let data = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let node =
+        Node::with_transport(settings, Handle::current(), data.handle().clone(), Some(transport))?;
+    let asked = node.clone();
+    // Each line from the benchmark is answered with the metrics, on one line.
+    thread::spawn(move || {
+        io::stdin().lines().for_each(|_| println!("{}", asked.metrics().replace('\n', ";")));
+    });
     let sockets = Sockets::bind(socket, Access { mode: 0o600, group: None })?;
     api::serve(node, &sockets, vec![listener]).await;
     Ok(())
@@ -89,9 +115,11 @@ impl Drop for Sidecar {
 }
 
 impl Sidecar {
-    async fn start(folder: &Path, role: &str) -> Result<(Self, Rank)> {
+    async fn start(folder: &Path, method: &str, role: &str) -> Result<(Self, Rank)> {
         let socket = folder.join(role);
-        let sidecar = Self(Command::new(env::current_exe()?).arg("serve").arg(&socket).spawn()?);
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["serve", method]).arg(&socket).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let sidecar = Self(command.spawn()?);
         let began = Instant::now();
         while client::status(&socket).await.is_err() {
             ensure!(began.elapsed().as_secs() < 30, "a sidecar did not start");
@@ -107,6 +135,15 @@ impl Sidecar {
         };
         let rank = Rank::attach(&socket, PoolKind::Host.allocate(SHAPE.bytes())?, request).await?;
         Ok((sidecar, rank))
+    }
+
+    fn lock_seconds(&mut self, lock: &str) -> Result<f64> {
+        let (ask, answer) =
+            self.0.stdin.as_mut().zip(self.0.stdout.as_mut()).context("no pipes")?;
+        writeln!(ask)?;
+        let metrics = BufReader::new(answer).lines().next().context("no metrics")??;
+        let name = format!("kvferry_lock_seconds_total{{lock=\"{lock}\"}} ");
+        Ok(metrics.split(';').find_map(|line| line.strip_prefix(&name)).context(name)?.parse()?)
     }
 
     /// In user and kernel mode, of all its threads but the one that stands for the hardware.
@@ -144,15 +181,24 @@ async fn hand_off(producer: &Rank, consumer: &Rank, part: u32) -> Result<()> {
     Ok(())
 }
 
-async fn measure() -> Result<()> {
+async fn measure(method: &str) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (sender, producer) = Sidecar::start(folder.path(), "kv_producer").await?;
-    let (receiver, consumer) = Sidecar::start(folder.path(), "kv_consumer").await?;
+    let (mut sender, producer) = Sidecar::start(folder.path(), method, "kv_producer").await?;
+    let (mut receiver, consumer) = Sidecar::start(folder.path(), method, "kv_consumer").await?;
     hand_off(&producer, &consumer, 0).await?;
-    let hundreds_of_gb = (SHAPE.bytes() * u64::from(LOADS_PER_ROUND)) as f64 / 100e9;
+    let mut seconds_so_far = || {
+        anyhow::Ok([
+            sender.cpu_seconds()?,
+            receiver.cpu_seconds()?,
+            sender.lock_seconds("producer")?,
+            receiver.lock_seconds("consumer")?,
+            receiver.lock_seconds("peers")?,
+        ])
+    };
+    let gigabytes = (SHAPE.bytes() * u64::from(LOADS_PER_ROUND)) as f64 / 1e9;
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
-        let before = (Instant::now(), sender.cpu_seconds()?, receiver.cpu_seconds()?);
+        let (before, began) = (seconds_so_far()?, Instant::now());
         let in_turn = async |part| {
             for _ in 0..LOADS_PER_ROUND {
                 hand_off(&producer, &consumer, part).await?;
@@ -160,14 +206,18 @@ async fn measure() -> Result<()> {
             anyhow::Ok(())
         };
         try_join_all((0..AT_ONCE).map(in_turn)).await?;
-        let rate = hundreds_of_gb * 100.0 / before.0.elapsed().as_secs_f64();
-        let sending = (sender.cpu_seconds()? - before.1) / hundreds_of_gb;
-        let receiving = (receiver.cpu_seconds()? - before.2) / hundreds_of_gb;
-        rounds.push([sending + receiving, sending, receiving, rate]);
+        let (rate, after) = (gigabytes / began.elapsed().as_secs_f64(), seconds_so_far()?);
+        let per_gigabyte: [f64; 5] = std::array::from_fn(|at| (after[at] - before[at]) / gigabytes);
+        rounds.push((per_gigabyte, rate));
     }
-    rounds.sort_by(|a, b| a[0].total_cmp(&b[0]));
-    let [both, sending, receiving, rate] = rounds[ROUNDS / 2];
-    println!("At {rate:.1} GB/s, in cores for each 100 GB/s:");
-    println!("the producer's sidecar {sending:.2}, the consumer's {receiving:.2}, both {both:.2}");
+    rounds.sort_by(|(a, _), (b, _)| (a[0] + a[1]).total_cmp(&(b[0] + b[1])));
+    let ([sending, receiving, locks @ ..], rate) = rounds[ROUNDS / 2];
+    // The locks' times are scaled to the link's whole rate, which the run may fall short of.
+    let locks = locks.map(|seconds| format!("{:.3}", seconds * LINK_RATE / 1e9)).join(", ");
+    println!(
+        "| {method} | {rate:.1} | {:.2}, {:.2} | {locks} |",
+        sending * 100.0,
+        receiving * 100.0
+    );
     Ok(())
 }

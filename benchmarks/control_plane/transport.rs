@@ -42,9 +42,9 @@ fn run_hardware(alarms: &mpsc::Receiver<(Instant, oneshot::Sender<()>)>) {
 }
 
 #[derive(Clone)]
-pub struct Hollow(Arc<Hardware>);
+pub struct Hollow(pub Arc<Hardware>);
 
-struct Hardware {
+pub struct Hardware {
     /// In bytes a second.
     rate: f64,
     epoch: Instant,
@@ -73,7 +73,7 @@ impl Hardware {
         self.wait_until(self.epoch + SLICE.mul_f64(slices)).await;
     }
 
-    async fn read(&self, bytes: u64) {
+    pub async fn read(&self, bytes: u64) {
         let ends = {
             let mut free = self.link_free.lock().unwrap();
             *free = Instant::now().max(*free) + Duration::from_secs_f64(bytes as f64 / self.rate);

@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 use super::{
     driver::{Driver, Machine, panicked},
     links::{Links, Loans, Wiring},
+    metrics::Lock,
     peer::PeerDriver,
 };
 use crate::{
@@ -51,6 +52,8 @@ struct State {
 }
 
 impl Machine for State {
+    const LOCK: Lock = Lock::Consumer;
+
     fn deadline(&self) -> Option<Instant> {
         self.machine.deadline()
     }

@@ -13,6 +13,7 @@ use tokio::{
     time::{sleep, timeout_at},
 };
 
+use super::metrics::{Lock, METRICS};
 use crate::{
     handoff::{Failure, Reason},
     session::{Output, TransferError},
@@ -23,8 +24,13 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// After a pause, what peers have sent meanwhile gets this long to be read before they are judged.
 const CATCH_UP: Duration = Duration::from_millis(50);
 
+/// Time under a lock is counted in such lumps, so that the peers seldom meet at the counter.
+const LUMP: Duration = Duration::from_millis(1);
+
 /// A machine, with all that its actions need.
 pub(super) trait Machine: Send + Sized + 'static {
+    const LOCK: Lock;
+
     fn deadline(&self) -> Option<Instant>;
 
     fn tick(&mut self, now: Instant);
@@ -43,6 +49,8 @@ struct Locked<M> {
     machine: M,
     /// When the timer task will next wake by itself.
     alarm: Option<Instant>,
+    /// Time under this lock that has yet to be counted.
+    held: Duration,
 }
 
 pub(super) struct Driver<M> {
@@ -52,15 +60,16 @@ pub(super) struct Driver<M> {
 
 impl<M: Machine> Driver<M> {
     pub fn new(machine: M) -> Arc<Self> {
-        let locked = Mutex::new(Locked { machine, alarm: None });
+        let locked = Mutex::new(Locked { machine, alarm: None, held: Duration::ZERO });
         Arc::new(Self { locked, earlier_deadline: Notify::new() })
     }
 
     /// Gives the machine an input, and carries out what follows.
     pub fn drive<T>(self: &Arc<Self>, input: impl FnOnce(&mut M, Instant) -> T) -> T {
         let mut locked = self.locked.lock();
+        let now = Instant::now();
         let result = catch_unwind(AssertUnwindSafe(|| {
-            let result = input(&mut locked.machine, Instant::now());
+            let result = input(&mut locked.machine, now);
             locked.machine.act(self);
             result
         }));
@@ -73,6 +82,10 @@ impl<M: Machine> Driver<M> {
             self.earlier_deadline.notify_one();
         }
         let afterwards = locked.machine.afterwards();
+        locked.held += now.elapsed();
+        if locked.held >= LUMP {
+            METRICS.held(M::LOCK, std::mem::take(&mut locked.held));
+        }
         drop(locked);
         afterwards();
         result

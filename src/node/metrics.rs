@@ -3,7 +3,11 @@
 //! Every label's value is one of the program's own words, never a worker's or a peer's, so the
 //! number of series is fixed. They start at zero, so that a rate sees the first failure.
 
-use std::{collections::HashMap, sync::LazyLock, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{LazyLock, atomic::AtomicU64},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use prometheus_client::{
@@ -46,6 +50,21 @@ impl Refusal {
     }
 }
 
+/// The locks of the state machines.
+#[derive(Clone, Copy)]
+pub enum Lock {
+    Producer,
+    Consumer,
+    /// Each peer has its own, and they are counted together.
+    Peers,
+}
+
+impl Lock {
+    fn labels(self) -> Labels<1> {
+        [("lock", ["producer", "consumer", "peers"][self as usize])]
+    }
+}
+
 pub struct Metrics {
     registry: Registry,
     loads: Family<Labels<2>, Counter>,
@@ -62,6 +81,7 @@ pub struct Metrics {
     damaged: Counter,
     path_failures: Family<Labels<1>, Counter>,
     reconnects: Counter,
+    lock_time: Family<Labels<1>, Counter<f64, AtomicU64>>,
     pub(super) reuse: ReuseMetrics,
     dropped_lines: Counter,
     /// As of the last scrape, by engine.
@@ -139,6 +159,7 @@ impl Metrics {
                 "Connections replaced under loads",
                 Counter::default(),
             ),
+            lock_time: add(r, "lock_seconds", "Time under the machines' locks", Family::default()),
             reuse: ReuseMetrics::new(r),
             dropped_lines: add(
                 r,
@@ -187,6 +208,13 @@ impl Metrics {
         for refusal in [Refusal::Address, Refusal::Tls] {
             self.refusals.get_or_create_owned(&refusal.labels());
         }
+        for lock in [Lock::Producer, Lock::Consumer, Lock::Peers] {
+            self.lock_time.get_or_create_owned(&lock.labels());
+        }
+    }
+
+    pub fn held(&self, lock: Lock, time: Duration) {
+        self.lock_time.get_or_create(&lock.labels()).inc_by(time.as_secs_f64());
     }
 
     /// `transport` and `fabric` are as in the outcome: empty if the load chose none.

@@ -8,6 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     driver::{Driver, Machine},
     links::{Links, Reporter},
+    metrics::Lock,
 };
 use crate::session::consumer::{Event, Peer};
 
@@ -31,6 +32,8 @@ impl Reporter for Arc<Driver<State>> {
 }
 
 impl Machine for State {
+    const LOCK: Lock = Lock::Peers;
+
     fn deadline(&self) -> Option<Instant> {
         self.machine.deadline()
     }

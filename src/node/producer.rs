@@ -24,7 +24,7 @@ use tracing::Span;
 use super::{
     driver::{Driver, Machine, run_step},
     greeting,
-    metrics::METRICS,
+    metrics::{Lock, METRICS},
     settings::Settings,
     shelves::{Shelf, Shelves},
 };
@@ -96,6 +96,8 @@ struct State {
 }
 
 impl Machine for State {
+    const LOCK: Lock = Lock::Producer;
+
     fn deadline(&self) -> Option<Instant> {
         self.machine.deadline()
     }

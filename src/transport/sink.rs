@@ -62,7 +62,8 @@ impl Sink {
         Ok(self.stream.enter(range)?.1)
     }
 
-    pub(super) fn report(&self, progress: Progress) {
+    /// Says how far a streamed range has got. After the first bytes it takes no shared lock.
+    pub fn report(&self, progress: Progress) {
         (self.progress)(progress);
     }
 

@@ -40,7 +40,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut bytes = Vec::new();
     source.take(limits::MESSAGE_BYTES as u64).read_to_end(&mut bytes)?;
     let given: Value = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-        .context("the ticket is not JSON; give prefill's kv_transfer_params")?;
+        .context("the ticket is not JSON; give prefill's kv_transfer_params, as UTF-8")?;
     let ticket = given.get("kv_transfer_params").unwrap_or(&given).to_string().into();
     let release = pb::Release { ticket, digest: args.digest.unwrap_or_default() };
     client::patiently(&args.socket, PATIENCE, async {

@@ -11,7 +11,7 @@ use super::{
     fields::digest,
     pb,
     roster::roster,
-    version::{PEER_VERSION, check_version},
+    version::{self, PEER_VERSION, check_version},
 };
 use crate::{
     handoff::{
@@ -78,13 +78,7 @@ pub fn hello(greeting: &Greeting, support: Support, ready: bool) -> pb::HelloRep
 }
 
 pub fn greeting(hello: &pb::HelloReply) -> Result<Greeting, Failure> {
-    if hello.version != PEER_VERSION {
-        return Err(Reason::Incompatible.because(format!(
-            "the peer protocol version differs: the producer's sidecar speaks {} and the \
-             consumer's speaks {PEER_VERSION}; upgrade the older one",
-            hello.version
-        )));
-    }
+    version::agree(hello.version, PEER_VERSION)?;
     let addresses = hello.addresses.iter().take(limits::ADDRESSES);
     Ok(Greeting {
         sidecar: SidecarId(hello.sidecar),

@@ -4,12 +4,17 @@ use crate::handoff::{Failure, Reason};
 
 pub const PEER_VERSION: u32 = 3;
 
-pub fn check_version(version: u32) -> Result<(), Failure> {
-    if version == PEER_VERSION {
+/// Refuses a consumer of another version.
+pub fn check_version(consumer: u32) -> Result<(), Failure> {
+    agree(PEER_VERSION, consumer)
+}
+
+pub(super) fn agree(producer: u32, consumer: u32) -> Result<(), Failure> {
+    if producer == consumer {
         return Ok(());
     }
     Err(Reason::Incompatible.because(format!(
-        "the peer protocol version differs: the producer's sidecar speaks {PEER_VERSION} and the \
-         consumer's speaks {version}; upgrade the older one"
+        "the peer protocol version differs: the producer's sidecar speaks {producer} and the \
+         consumer's speaks {consumer}; upgrade the older one"
     )))
 }

@@ -272,8 +272,9 @@ impl ConsumerDriver {
     }
 
     pub fn load_status(&self) -> Vec<pb::sidecar_status::Load> {
-        self.driver.inspect(|state| {
-            let loads = state.machine.loads(Instant::now()).map(|load| pb::sidecar_status::Load {
+        self.driver.drive(|state, now| {
+            state.machine.count_progress(now);
+            let loads = state.machine.loads(now).map(|load| pb::sidecar_status::Load {
                 engine_id: load.request.consumer.engine.as_str().into(),
                 rank: load.request.consumer.rank,
                 request_id: load.request.request_id.to_string(),

@@ -1,7 +1,7 @@
 //! Joins loads, holds and releases to their peers.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -70,6 +70,16 @@ impl Consumer {
     pub fn deadline(&self) -> Option<Instant> {
         let deadlines = [self.timers.deadline(), self.calls.deadline(), self.directory.deadline()];
         deadlines.into_iter().flatten().min()
+    }
+
+    /// Has every load hear of all that has landed, so that [`Self::loads`] is up to date.
+    pub fn count_progress(&mut self, now: Instant) {
+        self.cx.now = now;
+        let parts = self.loads.values().flat_map(|running| &running.parts);
+        for peer in parts.map(|(peer, _)| *peer).collect::<BTreeSet<_>>() {
+            self.directory.change(&self.cx, peer, Machine::count_progress);
+        }
+        self.flush();
     }
 
     pub fn loads(&self, now: Instant) -> impl Iterator<Item = LoadView> {

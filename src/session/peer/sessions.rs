@@ -56,8 +56,7 @@ impl Machine {
     /// of all that has landed, and of nothing afterwards.
     pub fn close_session(&mut self, cx: &mut Context, id: SessionId, done: bool) {
         if !done {
-            self.scheduler.read_meters(cx, true);
-            self.deliver_updates(cx);
+            self.count_progress(cx);
         }
         let Some(session) = self.sessions.get_mut(&id) else { return };
         if session.streams() == 0 || !session.is_running() {
@@ -68,6 +67,12 @@ impl Machine {
         session.deadline = cx.now + cx.config.timeouts.stall;
         session.send(cx, if done { ToProducer::Done } else { ToProducer::GiveUp });
         self.control.sent();
+    }
+
+    /// Tells the loads of all that has landed by now.
+    pub fn count_progress(&mut self, cx: &mut Context) {
+        self.scheduler.read_meters(cx, true);
+        self.deliver_updates(cx);
     }
 
     /// Gives the load of a running session some news, with the index of the session's part.
@@ -287,8 +292,7 @@ impl Machine {
         mut failure: Failure,
         producer_knows: bool,
     ) {
-        self.scheduler.read_meters(cx, true);
-        self.deliver_updates(cx);
+        self.count_progress(cx);
         let Some(session) = self.sessions.get_mut(&id) else { return };
         if session.is_answered && failure.reason == Reason::PeerUnreachable {
             failure = Reason::PeerLost.because(failure.message);

@@ -23,7 +23,7 @@ use crate::{
     handoff::{Address, Failure, Release, Ticket},
     layout::{Assignment, Layout},
     memory::{self, DeviceStaging, Loan},
-    reuse::{Match, Query},
+    reuse::{Match, Progress, Query},
     session::{
         Reply, Request,
         consumer::{Action, Config, Consumer, JobId, LoadId, LoadRequest, Peer, PeerId, Report},
@@ -210,6 +210,10 @@ impl ConsumerDriver {
 
     pub fn cancel(&self, id: LoadId) {
         self.driver.drive(|state, now| state.machine.cancel(now, id));
+    }
+
+    pub fn progress(&self, id: LoadId) -> Option<Progress> {
+        self.driver.inspect(|state| state.machine.progress(Instant::now(), id))
     }
 
     /// Connects the paths that a load like this one will take.

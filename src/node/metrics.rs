@@ -57,11 +57,12 @@ pub enum Lock {
     Consumer,
     /// Each peer has its own, and they are counted together.
     Peers,
+    Lookups,
 }
 
 impl Lock {
     fn labels(self) -> Labels<1> {
-        [("lock", ["producer", "consumer", "peers"][self as usize])]
+        [("lock", ["producer", "consumer", "peers", "lookups"][self as usize])]
     }
 }
 
@@ -208,7 +209,7 @@ impl Metrics {
         for refusal in [Refusal::Address, Refusal::Tls] {
             self.refusals.get_or_create_owned(&refusal.labels());
         }
-        for lock in [Lock::Producer, Lock::Consumer, Lock::Peers] {
+        for lock in [Lock::Producer, Lock::Consumer, Lock::Peers, Lock::Lookups] {
             self.lock_time.get_or_create_owned(&lock.labels());
         }
     }

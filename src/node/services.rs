@@ -5,12 +5,13 @@ use std::sync::{Arc, atomic::AtomicU64};
 use tokio::runtime::Handle;
 
 use super::{
-    consumer::ConsumerDriver, drain::Drain, history::History, links::Wiring,
+    consumer::ConsumerDriver, drain::Drain, history::History, links::Wiring, lookup::LookupDriver,
     producer::ProducerDriver, settings::Settings, shelves::Shelves,
 };
 use crate::{
     events::Relays,
     handoff::SidecarId,
+    reuse::Timing,
     session::{Greeting, Roster},
     transport::{DataThreads, StartError, Transport, Transports},
     wire,
@@ -19,7 +20,8 @@ use crate::{
 pub(super) struct Services {
     pub transports: Arc<Transports>,
     pub producer: Arc<ProducerDriver>,
-    pub consumer: ConsumerDriver,
+    pub consumer: Arc<ConsumerDriver>,
+    pub lookups: LookupDriver,
     pub shelves: Arc<Shelves>,
     pub relays: Arc<Relays>,
     pub drain: Drain,
@@ -43,7 +45,8 @@ impl Services {
             wire::REQUEST_CODEC,
             preferred,
         )?);
-        let shelves = Arc::new(Shelves::new(settings.lookup_timeout));
+        let shelves = Arc::new(Shelves::default());
+        let timing = Timing::new(settings.lookup_timeout);
         let producer = Arc::new(ProducerDriver::new(
             sidecar,
             &settings,
@@ -58,18 +61,20 @@ impl Services {
             addresses: settings.addresses().cloned().collect(),
             roster: Roster::default(),
         };
-        let consumer = ConsumerDriver::new(Wiring {
+        let consumer = Arc::new(ConsumerDriver::new(Wiring {
             settings,
             own_greeting,
             producer: producer.clone(),
             transports: transports.clone(),
-            control,
+            control: control.clone(),
             data,
-        });
+        }));
+        let lookups = LookupDriver::new(timing, consumer.clone(), shelves.clone(), control);
         Ok(Self {
             transports,
             producer,
             consumer,
+            lookups,
             shelves,
             relays: Arc::default(),
             drain: Drain::default(),

@@ -1,10 +1,6 @@
 //! The ranks that have reuse, each with its *shelf*: what it shares, and its engine's partners.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Semaphore, task::spawn_blocking};
@@ -15,7 +11,7 @@ use crate::{
     handoff::{Address, Consumer, EngineId, Failure, Open, Reason, limits},
     layout::{Blocks, Tokens},
     memory::{DeviceStaging, Generations, Guard, Loan, Pool},
-    reuse::{self, Backoff, Chain, Index, Match, Partners, Prefix, Query, Shape},
+    reuse::{self, Census, Chain, Index, Match, Partners, Prefix, Query, Shape, Share, Sharer},
     session::Source,
 };
 
@@ -41,7 +37,10 @@ pub(super) struct Shelf {
     pub source: Arc<Source>,
     pub staging: Arc<DeviceStaging>,
     pub generations: Arc<Generations>,
-    pub index: RwLock<Index>,
+    /// Only the rank's shares take this lock, and they come one at a time.
+    pub sharer: Mutex<Sharer>,
+    index: RwLock<Index>,
+    census: Census,
     /// Room for the lookups and fetches that this rank has running.
     pub searches: Arc<Semaphore>,
     pub savings: Savings,
@@ -59,7 +58,9 @@ impl Shelf {
     ) -> Self {
         Self {
             who,
-            index: RwLock::new(Index::new(shape.clone())),
+            sharer: Mutex::new(Sharer::new(shape.clone())),
+            index: RwLock::new(Index::new(&shape)),
+            census: Census::new(&shape),
             shape,
             source,
             staging,
@@ -68,6 +69,13 @@ impl Shelf {
             savings: Savings::default(),
             pool: Mutex::default(),
         }
+    }
+
+    pub fn insert(&self, share: Share) {
+        // Whoever sees a block counted can then find it, since the lock is taken first.
+        let mut index = self.index.write();
+        self.census.record(&share);
+        index.insert(share);
     }
 
     /// Lends the first `tokens` of a prefix that was found here, unless the rank has detached.
@@ -92,17 +100,13 @@ struct Engine {
     left: Option<Instant>,
 }
 
-/// The drivers take both of its locks, so call no driver under them.
+/// The drivers take its lock, so call no driver under it.
+#[derive(Default)]
 pub(super) struct Shelves {
     engines: Mutex<BTreeMap<EngineId, Engine>>,
-    backoff: Mutex<Backoff>,
 }
 
 impl Shelves {
-    pub fn new(lookup_timeout: Duration) -> Self {
-        Self { engines: Mutex::default(), backoff: Mutex::new(Backoff::new(lookup_timeout)) }
-    }
-
     pub fn open(&self, shelf: &Arc<Shelf>, pool: Arc<Pool>, work: TaskTracker) {
         *shelf.pool.lock() = Some((pool, work));
         let mut engines = self.engines.lock();
@@ -141,7 +145,6 @@ impl Shelves {
     }
 
     pub fn loaded_from(&self, engine: &EngineId, source: reuse::Source) {
-        self.with_backoff(|backoff, _| source.addresses().for_each(|at| backoff.works(at)));
         if let Some(engine) = self.engines.lock().get_mut(engine) {
             engine.partners.add(source);
         }
@@ -151,10 +154,6 @@ impl Shelves {
         if let Some(engine) = self.engines.lock().get_mut(engine) {
             engine.partners.add_rank(to, address);
         }
-    }
-
-    pub fn with_backoff<T>(&self, work: impl FnOnce(&mut Backoff, Instant) -> T) -> T {
-        work(&mut self.backoff.lock(), Instant::now())
     }
 
     /// Answers a peer's lookup.
@@ -205,9 +204,8 @@ impl Shelves {
 
     /// The shared blocks of all ranks that have not been evicted.
     pub fn live_blocks(&self) -> usize {
-        let count = |shelf: Arc<Shelf>| {
-            shelf.index.read().live_blocks(|block| shelf.generations.get(block))
-        };
+        let count =
+            |shelf: Arc<Shelf>| shelf.census.live_blocks(|block| shelf.generations.get(block));
         self.all().into_iter().flatten().map(count).sum()
     }
 

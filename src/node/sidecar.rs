@@ -10,7 +10,7 @@ use tokio::{net::TcpStream, runtime::Handle, sync::mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    gauges, lookup,
+    gauges,
     metrics::METRICS,
     producer::{Caller, Inbound},
     rank::{AttachError, Attachment, Brought, Outbox, Ranks},
@@ -57,9 +57,11 @@ impl Node {
     pub async fn run(&self) {
         let producer = self.services.clone();
         let consumer = self.services.clone();
+        let lookups = self.services.clone();
         let timers = [
             tokio::spawn(async move { producer.producer.run().await }),
             tokio::spawn(async move { consumer.consumer.run().await }),
+            tokio::spawn(async move { lookups.lookups.run().await }),
         ];
         futures_util::future::join_all(timers.map(AbortOnDropHandle::new)).await;
     }
@@ -127,7 +129,7 @@ impl Node {
     pub async fn lookup(&self, request: pb::Lookup) -> pb::Found {
         let engine = EngineId::new(&request.engine_id);
         let shelves = engine.map(|engine| self.services.shelves.of(&engine)).unwrap_or_default();
-        lookup::lookup(&self.services, shelves.first().map(|shelf| &**shelf), request).await
+        self.services.lookups.answer(shelves.first().map(|shelf| &**shelf), request).await
     }
 
     /// An operator's release, which ends the ticket's running loads too.

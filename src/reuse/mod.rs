@@ -1,19 +1,30 @@
 //! The rules of reuse, with no socket, thread or clock: how prefixes are named, what a rank shares,
-//! and whom an engine asks.
+//! whom an engine asks, and when a fetch tries again or gives up.
 //!
 //! Nothing is pinned. A shared block is good only while its generation is the one that it was shared
 //! with, and whoever reads it must look at that again afterwards.
 
-mod backoff;
+mod census;
 mod chain;
+mod fetch;
 mod index;
+mod lookups;
 mod partners;
 mod query;
+mod questions;
+mod rests;
 mod shape;
+mod sharer;
+mod timing;
 
-pub use backoff::Backoff;
+pub use census::Census;
 pub use chain::{Chain, Hasher, Key, MAX_KEYS, Prompt, PromptError};
-pub use index::{Generation, Index, Prefix, ShareError, Shared};
-pub use partners::{MAX_SOURCES, Partners};
+pub use fetch::{Fetch, Progress, Review, Round};
+pub use index::{Generation, Index, Prefix, Share, Shared};
+pub use lookups::{Action, Found, Hit, Lookup, LookupId, Lookups};
+pub use partners::Partners;
 pub use query::{Match, Query, Source};
+pub use questions::QuestionId;
 pub use shape::{Shape, Unshareable};
+pub use sharer::{ShareError, Sharer};
+pub use timing::Timing;

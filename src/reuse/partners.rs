@@ -4,11 +4,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::query::Source;
+use super::query::{MAX_SOURCES, Source};
 use crate::handoff::{Address, Consumer, EngineId, limits, tally};
-
-/// The most sources that one lookup asks.
-pub const MAX_SOURCES: usize = 8;
 
 #[derive(Default)]
 pub struct Partners {

@@ -10,6 +10,9 @@ use crate::{
     layout::Tokens,
 };
 
+/// The most sources that one lookup asks.
+pub(super) const MAX_SOURCES: usize = 8;
+
 /// An engine that may share a prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
@@ -35,6 +38,14 @@ impl Source {
         Ok(Self { engine, sidecars })
     }
 
+    /// Reads as many sources as a lookup asks. A bad one hides no other, and its failure is returned.
+    pub fn parse_all(named: &[impl AsRef<[u8]>]) -> (Vec<Self>, Option<Failure>) {
+        let mut failure = None;
+        let read = named.iter().take(MAX_SOURCES).map(|json| Self::parse(json.as_ref()));
+        let sources = read.filter_map(|one| one.map_err(|why| failure = Some(why)).ok()).collect();
+        (sources, failure)
+    }
+
     pub fn to_json(&self) -> String {
         let sidecars = self.sidecars.iter();
         let addresses = sidecars.flat_map(|(at, ranks)| (0..*ranks).map(|_| at.as_str()));
@@ -49,13 +60,13 @@ impl Source {
     }
 
     /// The question for each of its sidecars.
-    pub fn queries(&self, chain: &Arc<Chain>) -> impl Iterator<Item = (Address, Query)> {
+    pub(super) fn queries(&self, chain: &Arc<Chain>) -> impl Iterator<Item = (Address, Query)> {
         let query = |ranks| Query { engine: self.engine.clone(), ranks, chain: chain.clone() };
         self.sidecars.iter().map(move |(address, ranks)| (address.clone(), query(*ranks)))
     }
 
     /// What all its ranks share, given each sidecar's answer, and the source with its engine named.
-    pub fn combine(&self, answers: Vec<Option<Match>>) -> Option<(Self, Tokens)> {
+    pub(super) fn combine(&self, answers: Vec<Option<Match>>) -> Option<(Self, Tokens)> {
         let answers: Vec<_> = answers.into_iter().collect::<Option<_>>()?;
         let tokens = answers.iter().map(|answer| answer.tokens).min()?;
         let mut named = self.clone();

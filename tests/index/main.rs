@@ -7,7 +7,7 @@ use kvferry::{
     client::{Dense, Order},
     handoff::Identity,
     layout::{BlockId, Tokens},
-    reuse::{Generation, Index, Prefix, Prompt, Shape, Shared},
+    reuse::{Census, Generation, Index, Prefix, Prompt, Shape, ShareError, Shared, Sharer},
     wire,
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -38,8 +38,34 @@ fn fresh(ids: std::ops::Range<u32>) -> Vec<Shared> {
     ids.map(|id| (BlockId(id), Generation(0))).collect()
 }
 
-fn find(index: &Index, asker: &Shape, tokens: &[u64], context: &'static [u8]) -> Prefix {
-    index.find(&asker.chain(&prompt(tokens, context)), |_| Generation(0))
+/// One rank's index, with what feeds it and what counts it.
+struct Shelf {
+    sharer: Sharer,
+    index: Index,
+    census: Census,
+}
+
+impl Shelf {
+    fn new(shape: Shape) -> Self {
+        Self { index: Index::new(&shape), census: Census::new(&shape), sharer: Sharer::new(shape) }
+    }
+
+    fn share(
+        &mut self,
+        request: Option<&str>,
+        first: Tokens,
+        prompt: Prompt,
+        lists: &[Vec<Shared>],
+    ) -> Result<(), ShareError> {
+        let share = self.sharer.hash(request, first, prompt, lists)?;
+        self.census.record(&share);
+        self.index.insert(share);
+        Ok(())
+    }
+}
+
+fn find(shelf: &Shelf, asker: &Shape, tokens: &[u64], context: &'static [u8]) -> Prefix {
+    shelf.index.find(&asker.chain(&prompt(tokens, context)), |_| Generation(0))
 }
 
 /// The longest prefix that ends where both sides have a key.
@@ -55,7 +81,7 @@ fn a_match_is_the_longest_prefix_that_is_shared_and_not_evicted() {
         let ours = *BLOCK_SIZES.choose(rng).unwrap();
         let theirs = *BLOCK_SIZES.choose(rng).unwrap();
         let span = ours as usize;
-        let mut index = Index::new(shape("model", ours));
+        let mut shelf = Shelf::new(shape("model", ours));
         let mut generations = [0; BLOCKS as usize];
         // For each block, all the tokens up to its end.
         let mut contents = vec![Vec::new(); BLOCKS as usize];
@@ -69,7 +95,7 @@ fn a_match_is_the_longest_prefix_that_is_shared_and_not_evicted() {
             for (place, id) in ids.clone().enumerate() {
                 contents[id as usize] = chat[..(place + 1) * span].to_vec();
             }
-            index.share(None, Tokens(0), prompt(&chat, b""), &[fresh(ids)]).unwrap();
+            shelf.share(None, Tokens(0), prompt(&chat, b""), &[fresh(ids)]).unwrap();
         }
         for _ in 0..rng.random_range(0..4) {
             let id = rng.random_range(0..next_block) as usize;
@@ -91,7 +117,7 @@ fn a_match_is_the_longest_prefix_that_is_shared_and_not_evicted() {
             }
         }
         let chain = shape("model", theirs).chain(&prompt(&chat, b""));
-        let prefix = index.find(&chain, |block| Generation(generations[block.0 as usize]));
+        let prefix = shelf.index.find(&chain, |block| Generation(generations[block.0 as usize]));
         assert_eq!(prefix.tokens.0, on_both_grains(longest, ours, theirs), "seed {seed}");
         for (place, id) in prefix.block_ids()[0].iter().enumerate() {
             let end = ((place + 1) * span).min(prefix.tokens.0 as usize);
@@ -105,22 +131,22 @@ fn a_match_is_the_longest_prefix_that_is_shared_and_not_evicted() {
 fn another_model_or_context_matches_nothing() {
     let tokens: Vec<u64> = (0..64).collect();
     let ours = shape("model", 16);
-    let mut index = Index::new(ours.clone());
-    index.share(None, Tokens(0), prompt(&tokens, b"salt"), &[fresh(0..4)]).unwrap();
-    assert_eq!(find(&index, &ours, &tokens, b"salt").tokens, Tokens(64));
-    assert_eq!(find(&index, &ours, &tokens, b"").tokens, Tokens(0));
-    assert_eq!(find(&index, &shape("models", 16), &tokens, b"alt").tokens, Tokens(0));
+    let mut shelf = Shelf::new(ours.clone());
+    shelf.share(None, Tokens(0), prompt(&tokens, b"salt"), &[fresh(0..4)]).unwrap();
+    assert_eq!(find(&shelf, &ours, &tokens, b"salt").tokens, Tokens(64));
+    assert_eq!(find(&shelf, &ours, &tokens, b"").tokens, Tokens(0));
+    assert_eq!(find(&shelf, &shape("models", 16), &tokens, b"alt").tokens, Tokens(0));
 }
 
 #[test]
 fn a_share_continues_only_its_own_request_from_where_that_stopped() {
     let tokens: Vec<u64> = (0..96).collect();
     let ours = shape("model", 24);
-    let mut index = Index::new(ours.clone());
+    let mut shelf = Shelf::new(ours.clone());
     let mut share = |request, first: u32, end: u32| {
         let part = prompt(&tokens[first as usize..end as usize], b"");
-        let shared = index.share(Some(request), Tokens(first), part, &[fresh(first / 24..4)]);
-        (shared.is_ok(), find(&index, &ours, &tokens, b"").tokens.0)
+        let shared = shelf.share(Some(request), Tokens(first), part, &[fresh(first / 24..4)]);
+        (shared.is_ok(), find(&shelf, &ours, &tokens, b"").tokens.0)
     };
     assert_eq!(share("a", 0, 30), (true, 24));
     assert_eq!(share("b", 24, 48), (false, 24));
@@ -131,13 +157,14 @@ fn a_share_continues_only_its_own_request_from_where_that_stopped() {
 #[test]
 fn the_pool_bounds_the_index_however_many_prompts_pass_through_it() {
     let ours = shape("model", 16);
-    let mut index = Index::new(ours.clone());
+    let mut shelf = Shelf::new(ours.clone());
     let tokens = |number: u64| Vec::from_iter((0..64).map(|token| number << 8 | token));
     for number in 0..100 {
-        index.share(None, Tokens(0), prompt(&tokens(number), b""), &[fresh(0..4)]).unwrap();
+        shelf.share(None, Tokens(0), prompt(&tokens(number), b""), &[fresh(0..4)]).unwrap();
     }
-    assert_eq!(index.live_blocks(|_| Generation(0)), 4);
-    assert_eq!(find(&index, &ours, &tokens(98), b"").tokens, Tokens(0));
-    assert_eq!(find(&index, &ours, &tokens(99), b"").tokens, Tokens(64));
-    assert!(index.share(None, Tokens(0), prompt(&tokens(0), b""), &[fresh(398..402)]).is_err());
+    assert_eq!(shelf.census.live_blocks(|_| Generation(0)), 4);
+    assert_eq!(shelf.census.live_blocks(|block| Generation((block.0 == 2).into())), 3);
+    assert_eq!(find(&shelf, &ours, &tokens(98), b"").tokens, Tokens(0));
+    assert_eq!(find(&shelf, &ours, &tokens(99), b"").tokens, Tokens(64));
+    assert!(shelf.share(None, Tokens(0), prompt(&tokens(0), b""), &[fresh(398..402)]).is_err());
 }

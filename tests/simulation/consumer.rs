@@ -11,7 +11,7 @@ use std::{
 use kvferry::{
     handoff::{self, Device, EngineId, Policy, Release, SidecarId, Status, Ticket},
     layout::{Plan, Tokens},
-    reuse::Chain,
+    reuse::{Chain, Source},
     session::{
         Checksums, FetchId, Method, Scope, Secret, TransportInfo,
         consumer::{
@@ -26,7 +26,7 @@ use crate::{
     net::{self, Break},
     pool::{Pool, Prompt},
     producer,
-    reuse::Search,
+    reuse::Asker,
     slots::Slots,
     transports::{Inbox, Path, Receiving},
     world::World,
@@ -90,7 +90,7 @@ pub struct Consumer {
     pub inboxes: BTreeMap<u64, Inbox>,
     /// The loads into whose pages bytes have been written that were never reported as landed.
     pub disturbed: BTreeSet<LoadId>,
-    pub searches: Vec<Search>,
+    pub asker: Asker,
     policy: Policy,
     loads: BTreeMap<LoadId, Load>,
     /// For a peer, or for the consumer itself.
@@ -126,7 +126,7 @@ impl Consumer {
             fetches: BTreeMap::new(),
             inboxes: BTreeMap::new(),
             disturbed: BTreeSet::new(),
-            searches: Vec::new(),
+            asker: Asker::new(id),
             policy: clock.pick(&[Policy::Fail, Policy::Recompute]),
             loads: BTreeMap::new(),
             alarms: BTreeSet::new(),
@@ -148,7 +148,7 @@ impl Consumer {
     pub fn check_idle(&self) {
         assert!(self.loads.is_empty() && self.machine.is_idle(), "a load or a call never ended");
         assert!(self.machine.deadline().is_none() && self.peers.is_empty());
-        assert!(self.searches.is_empty(), "a lookup never ended");
+        self.asker.check_idle();
         assert!(self.connections.is_empty(), "a connection has leaked");
         assert!(self.paths.is_empty() && self.fetches.is_empty() && self.inboxes.is_empty());
         self.slots.check_idle();
@@ -212,7 +212,10 @@ impl World {
                     pool.scatter(&runs, load.lent(pool), repeat(0));
                     consumer.machine.padded(now, id, Ok(()));
                 }
-                Action::EndLoad(id, report) => consumer.end_load(&mut self.clock, id, report),
+                Action::EndLoad(id, report) => {
+                    consumer.end_load(&mut self.clock, id, report.clone());
+                    self.round_ended(at, id, report);
+                }
                 Action::EndJob(job, reply) => self.answered(at, job, reply),
             }
         }
@@ -333,8 +336,9 @@ impl World {
         }
     }
 
-    /// With a chain, it is a fetch of a shared prefix.
-    pub fn load(&mut self, at: usize, request: Request, chain: Option<Arc<Chain>>) {
+    /// With a chain and its source, it is a round of a fetch.
+    pub fn load(&mut self, at: usize, request: Request, shared: Option<(Arc<Chain>, Source)>) {
+        let (chain, source) = shared.unzip();
         let Request { id, rank, prompt, cached, .. } = request;
         let consumer = &mut self.consumers[at];
         let num_ranks = consumer.pools.len() as u32;
@@ -351,8 +355,9 @@ impl World {
         consumer
             .loads
             .insert(id, Load { request, ids, is_fetch: chain.is_some(), began: self.clock.now });
-        let request =
+        let mut request =
             LoadRequest { cached: Tokens(cached), chain, ..self.request(at, rank, prompt) };
+        source.into_iter().for_each(|source| request.ticket.sidecars = source.sidecars);
         self.clock.log(|| format!("consumer {at} begins {id:?} of {prompt:?}"));
         self.drive_consumer(at, |machine, now| machine.load(now, id, request));
     }

@@ -19,7 +19,7 @@ use net::Break;
 use world::{Weather, World};
 
 /// A run in which one of these never happens proves less than it seems to.
-const MUST_BE_SEEN: [&str; 35] = [
+const MUST_BE_SEEN: [&str; 38] = [
     "load: loaded",
     "load: streamed",
     "load: pulled",
@@ -39,6 +39,9 @@ const MUST_BE_SEEN: [&str; 35] = [
     "fetch: evicted",
     "fetch: kept an intact prefix",
     "fetch: caught by the second look",
+    "fetch: given up",
+    "fetch: went on in another round",
+    "lookup: went without a source",
     "lease: loaded",
     "lease: released",
     "lease: expired",

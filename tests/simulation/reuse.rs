@@ -1,22 +1,31 @@
 //! Ranks that share prefixes and evict them, and engines that look them up and fetch them.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use kvferry::{
-    handoff::{Failure, LeaseId, Open, Reason, SessionId},
+    handoff::{Failure, LeaseId, Open, Reason, SessionId, SidecarId},
     layout::{BlockId, Tokens},
-    reuse::{self, Chain, Generation, Index, Match, Prefix, Query, Shape, Source},
+    reuse::{
+        self, Action, Chain, Fetch, Found, Generation, Index, Lookup, LookupId, Lookups, Match,
+        Prefix, Query, QuestionId, Review, Round, Shape, Sharer, Source, Timing,
+    },
     session::{
         Reply,
-        consumer::{JobId, LoadId},
+        consumer::{JobId, LoadId, Report},
         producer::Grant,
     },
 };
 
 use crate::{
-    clock::{Clock, STALL},
+    clock::{Clock, PATIENCE, STALL},
     consumer::Request,
+    net,
     pool::{MOST_TOKENS, Pool, Prompt},
     producer::{self, Producer},
     world::{Weather, World},
@@ -36,11 +45,47 @@ pub struct Loan {
     tokens: u32,
 }
 
-/// One rank's lookup, which becomes a fetch once every sidecar has answered.
-pub struct Search {
+/// A consumer's side of reuse, around the shipped lookups and fetches.
+pub struct Asker {
+    lookups: Lookups,
+    /// Whether its timers outlast the sessions', so that it gets all that a load would.
+    is_patient: bool,
+    questions: BTreeMap<JobId, QuestionId>,
+    asking: BTreeMap<LookupId, Search>,
+    loading: BTreeMap<LoadId, (Search, Round)>,
+    alarms: BTreeSet<u64>,
+}
+
+/// One rank's fetch.
+struct Search {
     request: Request,
     chain: Arc<Chain>,
-    answers: BTreeMap<JobId, Option<Option<Match>>>,
+    fetch: Fetch,
+    /// The tokens that are known to be right, from the cache or from the check of its last round.
+    checked: Tokens,
+}
+
+impl Asker {
+    pub fn new(sidecar: SidecarId) -> Self {
+        let is_patient = sidecar.0.is_multiple_of(2);
+        let timeout = if is_patient { 10 * STALL } else { 3 * PATIENCE };
+        Self {
+            lookups: Lookups::new(Timing::new(Duration::from_millis(timeout))),
+            is_patient,
+            questions: BTreeMap::new(),
+            asking: BTreeMap::new(),
+            loading: BTreeMap::new(),
+            alarms: BTreeSet::new(),
+        }
+    }
+
+    pub fn check_idle(&self) {
+        assert!(
+            self.lookups.is_idle() && self.lookups.deadline().is_none(),
+            "a lookup never ended"
+        );
+        assert!(self.asking.is_empty() && self.loading.is_empty(), "a fetch never ended");
+    }
 }
 
 fn shape(pool: &Pool) -> Shape {
@@ -54,7 +99,11 @@ fn token_ids(prompt: Prompt) -> reuse::Prompt {
 
 impl Shelf {
     pub fn new(pool: &Pool) -> Self {
-        Self { index: Index::new(shape(pool)), generations: BTreeMap::new(), held: BTreeMap::new() }
+        Self {
+            index: Index::new(&shape(pool)),
+            generations: BTreeMap::new(),
+            held: BTreeMap::new(),
+        }
     }
 
     fn generation(&self, block: BlockId) -> Generation {
@@ -73,7 +122,8 @@ impl Producer {
         pool.compute(&prompt, &ids, 0..prompt.tokens);
         let shelf = self.shelves.get_mut(&rank).unwrap();
         let list = ids.iter().map(|id| (BlockId(*id), shelf.generation(BlockId(*id)))).collect();
-        shelf.index.share(None, Tokens(0), token_ids(prompt), &[list]).unwrap();
+        let share = Sharer::new(shape(pool)).hash(None, Tokens(0), token_ids(prompt), &[list]);
+        shelf.index.insert(share.unwrap());
         shelf.held.insert(prompt.text, ids);
     }
 
@@ -139,48 +189,147 @@ impl World {
         let at = self.clock.pick(&[0, 1]);
         let must_load = !evicts_early && self.weather != Weather::Hostile;
         for rank in 0..self.consumers[at].pools.len() as u32 {
-            self.loads += 1;
+            // Each of its rounds gets an id of its own.
+            let id = LoadId(0);
             let cached = self.clock.pick(&[0, 0, 3, 8]);
-            let request =
-                Request { id: LoadId(self.loads), rank, prompt: wanted, cached, must_load };
-            self.at_consumer(start, at, move |world| world.look_up(at, request));
+            let request = Request { id, rank, prompt: wanted, cached, must_load };
+            self.at_consumer(start, at, move |world| world.fetch(at, request));
         }
     }
 
-    fn source(&self, prompt: Prompt) -> Source {
-        Source::from(&self.ticket(prompt))
+    fn fetch(&mut self, at: usize, mut request: Request) {
+        let consumer = &self.consumers[at];
+        let shape = shape(&consumer.pools[request.rank as usize]);
+        let chain = Arc::new(shape.chain(&token_ids(request.prompt)));
+        request.must_load &= consumer.asker.is_patient;
+        // The engine's other address is a second source, with faults and rests of its own.
+        let addresses = if request.must_load { 1 } else { self.setup.addresses };
+        let sources = (0..addresses).map(|number| {
+            let mut source = Source::from(&self.ticket(request.prompt));
+            for (producer, (address, _)) in source.sidecars.iter_mut().enumerate() {
+                *address = net::address(producer, number);
+            }
+            source
+        });
+        let lookup = Lookup { shape, chain: chain.clone(), sources: sources.collect() };
+        let fetch = Fetch::new(lookup, Tokens(request.cached), None);
+        self.look_up(at, Search { request, chain, fetch, checked: Tokens(request.cached) });
     }
 
-    fn look_up(&mut self, at: usize, request: Request) {
-        let pool = &self.consumers[at].pools[request.rank as usize];
-        let chain = Arc::new(shape(pool).chain(&token_ids(request.prompt)));
-        let mut answers = BTreeMap::new();
-        for (address, query) in self.source(request.prompt).queries(&chain) {
-            let job = self.drive_consumer(at, |machine, now| machine.query(now, address, query));
-            answers.insert(job, None);
+    fn look_up(&mut self, at: usize, search: Search) {
+        let Some(lookup) = search.fetch.lookup() else { return self.end_fetch(search) };
+        self.drive_asker(at, |asker, now| {
+            asker.asking.insert(asker.lookups.start(now, lookup), search);
+        });
+    }
+
+    fn drive_asker(&mut self, at: usize, input: impl FnOnce(&mut Asker, Instant)) {
+        let now = self.clock.instant(self.clock.now);
+        input(&mut self.consumers[at].asker, now);
+        self.act_for_asker(at, now);
+    }
+
+    fn act_for_asker(&mut self, at: usize, now: Instant) {
+        while let Some(action) = self.consumers[at].asker.lookups.poll(now) {
+            match action {
+                Action::Ask(id, address, query) => {
+                    let job = self.drive_consumer(at, |one, now| one.query(now, address, query));
+                    self.consumers[at].asker.questions.insert(job, id);
+                }
+                Action::End(id, found) => self.begin_round(at, id, found),
+            }
         }
-        self.consumers[at].searches.push(Search { request, chain, answers });
-    }
-
-    /// A job has ended, which may be the last answer to a lookup.
-    pub fn answered(&mut self, at: usize, job: JobId, reply: Result<Reply, Failure>) {
-        let searches = &mut self.consumers[at].searches;
-        let Some(place) = searches.iter().position(|one| one.answers.contains_key(&job)) else {
-            return;
-        };
-        let answer = if let Ok(Reply::Matched(found)) = reply { Some(found) } else { None };
-        searches[place].answers.insert(job, Some(answer));
-        let Some(answers) = searches[place].answers.values().cloned().collect() else { return };
-        let Search { mut request, chain, .. } = searches.remove(place);
-        let found = self.source(request.prompt).combine(answers);
-        assert!(found.is_some() || !request.must_load, "a path was open, yet a lookup failed");
-        let shape = shape(&self.consumers[at].pools[request.rank as usize]);
-        request.prompt.tokens = found.map_or(0, |(_, tokens)| shape.whole(tokens).0);
-        if request.prompt.tokens > request.cached {
-            self.clock.at_sidecar(self.clock.now, self.consumers[at].id, move |world| {
-                world.load(at, request, Some(chain));
+        let consumer = &mut self.consumers[at];
+        let alarm = consumer.asker.lookups.deadline().map(|when| self.clock.time(when));
+        if let Some(alarm) = alarm.filter(|alarm| consumer.asker.alarms.insert(*alarm)) {
+            self.clock.at_sidecar(alarm, consumer.id, move |world| {
+                world.consumers[at].asker.alarms.remove(&alarm);
+                world.drive_asker(at, |asker, now| asker.lookups.tick(now));
             });
         }
+    }
+
+    /// Reuse hears from the consumer's machine in a step of its own, as it does in a task of its own.
+    fn soon(&mut self, at: usize, step: impl FnOnce(&mut World) + 'static) {
+        self.clock.at_sidecar(self.clock.now, self.consumers[at].id, step);
+    }
+
+    /// A job has ended, which may be a lookup's question.
+    pub fn answered(&mut self, at: usize, job: JobId, reply: Result<Reply, Failure>) {
+        let answer = reply.map(|reply| match reply {
+            Reply::Matched(found) => Some(found),
+            _ => None,
+        });
+        self.soon(at, move |world| {
+            if let Some(id) = world.consumers[at].asker.questions.remove(&job) {
+                world.drive_asker(at, |asker, now| asker.lookups.answered(now, id, answer));
+            }
+        });
+    }
+
+    fn begin_round(&mut self, at: usize, lookup: LookupId, found: Found) {
+        let asker = &mut self.consumers[at].asker;
+        let mut search = asker.asking.remove(&lookup).expect("a lookup ended twice");
+        if found.failure.is_some() {
+            assert!(!search.request.must_load, "a path was open, yet a lookup ended as {found:?}");
+            self.clock.note("lookup: went without a source");
+        }
+        let (now, longest) = (self.clock.instant(self.clock.now), search.fetch.longest());
+        let Some((round, review)) = search.fetch.found(now, &mut asker.lookups, found) else {
+            return self.end_fetch(search);
+        };
+        if longest.0 > search.request.cached {
+            self.clock.note("fetch: went on in another round");
+        }
+        self.loads += 1;
+        let id = LoadId(self.loads);
+        let prompt = Prompt { tokens: round.tokens.0, ..search.request.prompt };
+        let request = Request { id, prompt, cached: round.cached.0, ..search.request };
+        let shared = (search.chain.clone(), round.source.clone());
+        asker.loading.insert(id, (search, round));
+        self.review_at(review, at, id);
+        self.load(at, request, Some(shared));
+    }
+
+    fn review_at(&mut self, when: Instant, at: usize, id: LoadId) {
+        self.clock.at_sidecar(self.clock.time(when), self.consumers[at].id, move |world| {
+            let (now, consumer) = (world.clock.instant(world.clock.now), &mut world.consumers[at]);
+            let Some(progress) = consumer.machine.progress(now, id) else { return };
+            let (_, round) = consumer.asker.loading.get_mut(&id).unwrap();
+            match round.review(now, &consumer.asker.lookups, progress) {
+                Review::Again(when) => world.review_at(when, at, id),
+                Review::Done => {}
+                Review::GiveUp => {
+                    world.clock.note("fetch: given up");
+                    world.drive_consumer(at, |machine, now| machine.cancel(now, id));
+                }
+            }
+        });
+    }
+
+    /// A load has ended, which may be a fetch's round.
+    pub fn round_ended(&mut self, at: usize, id: LoadId, report: Report) {
+        let Some((mut search, round)) = self.consumers[at].asker.loading.remove(&id) else {
+            return;
+        };
+        self.soon(at, move |world| {
+            let Report { outcome, peer, .. } = report;
+            let (now, checked) = (world.clock.instant(world.clock.now), outcome.valid_tokens);
+            search.fetch.ended(now, &mut world.consumers[at].asker.lookups, round, outcome, peer);
+            search.checked = checked;
+            world.look_up(at, search);
+        });
+    }
+
+    fn end_fetch(&mut self, search: Search) {
+        let longest = search.fetch.longest();
+        let outcome = search.fetch.outcome(false);
+        self.clock.log(|| format!("the fetch of {:?} ends: {outcome:?}", search.request));
+        // Promise 8: it calls no more tokens valid than its last round was seen to leave right.
+        assert!(outcome.valid_tokens <= search.checked, "{outcome:?}");
+        let is_short = outcome.valid_tokens < longest;
+        assert!(!is_short || outcome.failure.is_some(), "a fetch fell short with no reason");
+        assert!(!is_short || !search.request.must_load, "a path was open, yet {outcome:?}");
     }
 
     /// The driver's search of the indexes takes a while, in which the session may end.

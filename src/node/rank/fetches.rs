@@ -1,10 +1,10 @@
-//! A rank's fetches. Each looks for the longest prefix on offer and loads it, and after a cut looks
-//! again for the rest. However it goes, the rank is told only how many tokens it now has.
+//! A rank's fetches: claiming their blocks, running the rounds that `reuse` asks for, and adding up
+//! their reports.
 
-use std::{sync::Arc, time::Instant};
+use std::{future::pending, sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -16,16 +16,12 @@ use crate::{
     handoff::{Digest, Failure, Key, Outcome, Policy, Reason, Status, Ticket, TicketId, limits},
     layout::{Blocks, Tokens},
     memory::{Loan, Pool},
-    node::{
-        driver::panicked, lookup::Search, metrics::METRICS, services::Services, shelves::Shelf,
-    },
-    reuse::{Prompt, Source},
-    session::consumer::{LoadRequest, Phase, Report},
+    node::{driver::panicked, metrics::METRICS, services::Services, shelves::Shelf},
+    reuse::{Chain, Fetch, Prompt, Review, Round},
+    session::consumer::{LoadId, LoadRequest, Phase, Report},
     wire::{self, pb},
 };
 
-/// A source that keeps evicting is not worth more tries than these.
-const ROUNDS: usize = 3;
 /// A fetch proves its prompt by its keys, so it has no digest.
 const NO_DIGEST: Digest = Digest([0; 32]);
 
@@ -78,7 +74,7 @@ pub(super) fn start(
 ) -> impl Future<Output = Report> + use<> {
     let cached = Tokens(request.cached_tokens);
     let sources = std::mem::take(&mut request.sources);
-    let admitted = Fetch::admit(services, rank, pool, request, most, cancelled);
+    let admitted = Admitted::new(services, rank, pool, request, most, cancelled);
     let (services, shelf) = (services.clone(), rank.shelf.clone());
     async move {
         let began = Instant::now();
@@ -88,7 +84,7 @@ pub(super) fn start(
             Ok(fetch) => fetch.run(&sources, &mut report).await,
             Err(failure) => Err(failure),
         };
-        report.outcome.failure = result.err().filter(|_| report.outcome.status == Status::Fetched);
+        report.outcome.failure = result.err().or(report.outcome.failure);
         // The rest went on asking sources what they have on offer.
         let asking = began.elapsed().saturating_sub(report.phases.total());
         report.phases[Phase::WaitForOffer] += asking;
@@ -101,8 +97,8 @@ pub(super) fn start(
     }
 }
 
-/// Its blocks are claimed for as long as it lives.
-struct Fetch {
+/// A fetch, whose blocks are claimed for as long as it lives.
+struct Admitted {
     services: Arc<Services>,
     rank: Arc<Rank>,
     shelf: Arc<Shelf>,
@@ -114,14 +110,14 @@ struct Fetch {
     cancelled: CancellationToken,
 }
 
-impl Drop for Fetch {
+impl Drop for Admitted {
     fn drop(&mut self) {
         self.rank.claims.lock().release(0, (self.claim, NO_DIGEST));
     }
 }
 
-impl Fetch {
-    fn admit(
+impl Admitted {
+    fn new(
         services: &Arc<Services>,
         rank: &Arc<Rank>,
         pool: &Arc<Pool>,
@@ -156,7 +152,7 @@ impl Fetch {
         wire::blocks(&self.rank.layout, self.blocks.clone(), tokens, tokens).map_err(invalid)
     }
 
-    /// An error says why there are fewer tokens than there might have been.
+    /// An error says why it could not be seen through.
     async fn run(self, named: &[Bytes], report: &mut Report) -> Result<(), Failure> {
         let Self { services, shelf, cancelled, .. } = &self;
         if report.cached >= self.prompt.tokens() {
@@ -166,67 +162,57 @@ impl Fetch {
             let limit = limits::SEARCHES_PER_RANK;
             Reason::Overloaded.because(format!("this rank has {limit} lookups and fetches running"))
         })?;
-        let mut search = Search::new(services, shelf, self.prompt.clone(), named).await?;
-        let mut cut = None;
-        for _ in 0..ROUNDS {
-            let Some(best) = cancelled.run_until_cancelled(search.best(services, shelf)).await
-            else {
-                break;
-            };
-            if let Some((address, time)) = search.unanswered.take() {
+        let lookups = &services.lookups;
+        let (lookup, left_out) = lookups.prepare(shelf, self.prompt.clone(), named).await?;
+        let chain = lookup.chain.clone();
+        let mut fetch = Fetch::new(lookup, report.cached, left_out);
+        let mut result = Ok(());
+        while let Some(lookup) = fetch.lookup()
+            && let Some(mut found) = lookups.find(lookup, cancelled.cancelled()).await
+        {
+            if let Some((address, time)) = found.unanswered.take() {
                 report.phases[Phase::Connect] += time;
                 report.peer = Some(address);
             }
-            let valid = report.outcome.valid_tokens;
-            let Some((place, source, tokens)) = best.filter(|best| best.2 > valid) else { break };
-            report.num_tokens = report.num_tokens.max(tokens);
-            // This is all that is sure if the round gives no report.
-            report.outcome.valid_tokens = self.rank.layout.untouched(valid);
-            let round = self.load(&search, &source, valid, tokens).await?;
-            // It is below `valid` if the round may have overwritten some of those.
-            let left = round.outcome.valid_tokens;
-            report.outcome.valid_tokens = left.min(valid).max(shelf.shape.whole(left));
-            report.routes.extend(round.routes);
-            report.bytes += round.bytes;
-            if round.phases.total() >= report.phases.total() {
-                report.peer = round.peer;
+            let Some((mut round, review)) = lookups.with(|all, now| fetch.found(now, all, found))
+            else {
+                break;
+            };
+            let load = match self.load(&chain, &mut round, review).await {
+                Ok(load) => load,
+                Err(failure) => {
+                    result = Err(failure);
+                    break;
+                }
+            };
+            if load.phases.total() >= report.phases.total() {
+                report.peer = load.peer.clone();
             }
-            report.phases += round.phases;
-            report.queued = report.queued.or(round.queued);
-            let Some(failure) = round.outcome.failure else { break };
-            if failure.reason != Reason::Evicted {
-                search.sources.remove(place);
-            }
-            if matches!(failure.reason, Reason::Stalled | Reason::TransportError | Reason::Corrupt)
-            {
-                services.shelves.with_backoff(|backoff, now| {
-                    source.addresses().for_each(|at| backoff.failed(now, at, failure.clone()));
-                });
-            }
-            cut = Some(failure);
+            report.routes.extend(load.routes);
+            report.bytes += load.bytes;
+            report.phases += load.phases;
+            report.queued = report.queued.or(load.queued);
+            lookups.with(|all, now| fetch.ended(now, all, round, load.outcome, load.peer));
         }
-        let valid = report.outcome.valid_tokens;
-        if cancelled.is_cancelled() && (valid < report.num_tokens || valid <= report.cached) {
-            report.outcome.status = Status::Cancelled;
-        }
-        let why = cut.filter(|_| valid < report.num_tokens);
-        why.or(search.failure.filter(|_| valid <= report.cached)).map_or(Ok(()), Err)
+        report.num_tokens = fetch.longest();
+        report.outcome = fetch.outcome(cancelled.is_cancelled());
+        result
     }
 
     async fn load(
         &self,
-        search: &Search,
-        source: &Source,
-        cached: Tokens,
-        num_tokens: Tokens,
+        chain: &Arc<Chain>,
+        round: &mut Round,
+        review: Instant,
     ) -> Result<Report, Failure> {
         let Self { services, rank, .. } = self;
+        let Round { ref source, cached, tokens: num_tokens, .. } = *round;
         let engine = source.engine.clone().ok_or_else(panicked)?;
         let key = Key { engine, id: TicketId(rand::random()) };
         let ticket = Ticket { key, sidecars: source.sidecars.clone(), num_tokens };
         let request = LoadRequest {
             policy: Policy::Recompute,
-            chain: Some(search.chain.clone()),
+            chain: Some(chain.clone()),
             ..rank.load_request(self.request_id.clone(), ticket, NO_DIGEST, cached)
         };
         let loan = Arc::new(Loan::new(self.pool.clone(), self.blocks(num_tokens)?));
@@ -234,14 +220,30 @@ impl Fetch {
         let (tell, mut told) = oneshot::channel();
         let tell = Box::new(move |report| drop(tell.send(report)));
         services.consumer.load(id, request, (loan, rank.staging.clone()), tell);
-        let report = match self.cancelled.run_until_cancelled(&mut told).await {
-            Some(report) => report,
-            None => {
-                services.consumer.cancel(id);
-                told.await
+        tokio::select! {
+            biased;
+            report = &mut told => return report.map_err(|_| panicked()),
+            () = self.cancelled.cancelled() => {}
+            () = self.given_up(id, round, review) => {}
+        }
+        services.consumer.cancel(id);
+        told.await.map_err(|_| panicked())
+    }
+
+    /// Resolves only if the round is given up.
+    async fn given_up(&self, id: LoadId, round: &mut Round, mut review: Instant) {
+        let Services { consumer, lookups, .. } = &*self.services;
+        loop {
+            sleep_until(review.into()).await;
+            let verdict = consumer.progress(id).map_or(Review::Done, |progress| {
+                lookups.with(|all, now| round.review(now, all, progress))
+            });
+            match verdict {
+                Review::Again(when) => review = when,
+                Review::Done => return pending().await,
+                Review::GiveUp => return,
             }
-        };
-        report.map_err(|_| panicked())
+        }
     }
 }
 

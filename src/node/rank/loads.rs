@@ -82,6 +82,7 @@ pub(super) fn load(
         let (services, rank) = parts;
         rank.claims.lock().release(id.0, claim);
         if let Some(partner) = partner.filter(|_| report.outcome.status == Status::Loaded) {
+            services.lookups.with(|lookups, _| lookups.delivered(&partner));
             services.shelves.loaded_from(&rank.who.engine, partner);
         }
         let is_gone =

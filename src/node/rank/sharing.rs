@@ -6,7 +6,7 @@ use super::state::{Answer, Breach, Rank, answer};
 use crate::{
     handoff::limits,
     layout::Tokens,
-    node::{lookup, services::Services, shelves::for_prompt},
+    node::{services::Services, shelves::for_prompt},
     reuse::ShareError,
     wire::{self, pb, pb::sidecar_message::Message},
 };
@@ -22,7 +22,8 @@ pub(super) async fn share(rank: &Rank, mut request: pb::SharePrefix) -> Result<(
         let name = name.filter(|name| (1..=limits::NAME_BYTES).contains(&name.len()));
         let tokens = prompt.tokens();
         for_prompt(tokens, move || {
-            shelf.index.write().share(name.as_deref(), first, prompt, &lists)
+            let hashed = shelf.sharer.lock().hash(name.as_deref(), first, prompt, &lists);
+            hashed.map(|share| shelf.insert(share))
         })
         .await
     };
@@ -42,6 +43,6 @@ pub(super) fn lookup(services: &Arc<Services>, rank: &Rank, request: pb::Lookup,
     let services = services.clone();
     let shelf = rank.shelf.clone();
     tokio::spawn(async move {
-        answer(reply, Message::Found(lookup::lookup(&services, shelf.as_deref(), request).await));
+        answer(reply, Message::Found(services.lookups.answer(shelf.as_deref(), request).await));
     });
 }

@@ -15,13 +15,14 @@ use super::{
 };
 use crate::{
     handoff::{Address, End, Failure, Key, Open, Reason, Release, SessionId, Ticket, limits},
-    reuse::Query,
+    reuse::{self, Query},
     session::{
         Devices, Opening, Request, Resume,
         action::{Config, JobId, LoadId, PeerId},
         deadlines::Deadlines,
         load::{Load, LoadView, Owner},
         peer::{Call, Machine, Mail, PeerView, Session},
+        phases::Phase,
         request::LoadRequest,
     },
 };
@@ -84,6 +85,20 @@ impl Consumer {
 
     pub fn loads(&self, now: Instant) -> impl Iterator<Item = LoadView> {
         self.loads.values().map(move |running| running.load.lock().view(now))
+    }
+
+    /// How a running load is doing, for the fetch whose round it is.
+    pub fn progress(&self, now: Instant, id: LoadId) -> Option<reuse::Progress> {
+        let LoadView { phases, peer, valid_tokens, .. } =
+            self.loads.get(&id)?.load.lock().view(now);
+        let peer = peer?;
+        let paths = self.directory.look(&peer, Machine::view).into_iter().flat_map(|one| one.paths);
+        Some(reuse::Progress {
+            valid: valid_tokens,
+            waited: phases.total() - phases[Phase::Queue],
+            peer,
+            heard: paths.map(|path| path.heard).max(),
+        })
     }
 
     /// The other sidecars that have answered.

@@ -23,6 +23,7 @@ pub struct PathView {
     pub transport: &'static str,
     pub is_up: bool,
     pub bytes: u64,
+    pub heard: Instant,
 }
 
 /// The kinds of place that a path has for fetches.
@@ -151,6 +152,7 @@ impl Path {
             transport: self.transport.name,
             is_up: self.is_up(),
             bytes: self.bytes,
+            heard: self.heard,
         })
     }
 

@@ -18,7 +18,7 @@ from kvferry.errors import Error
 from kvferry.generations import Generations
 from kvferry.message import Message
 from kvferry.pool import ChunkedRegion, Pool, Region
-from kvferry.stream import Stream
+from kvferry.stream import SPARE_BYTES, Stream
 from kvferry.v1 import worker_pb2
 
 _VERSION = 1
@@ -135,8 +135,8 @@ class Link:
     def backlog(self) -> int:
         return self._stream.backlog
 
-    def has_spare_room(self) -> bool:
-        return self._stream.has_spare_room()
+    def has_spare_room(self, spare_bytes: int = SPARE_BYTES) -> bool:
+        return self._stream.has_spare_room(spare_bytes)
 
     def messages(self) -> Iterator[worker_pb2.SidecarMessage]:
         """What the sidecar says, until the stream ends for any reason."""

@@ -313,17 +313,20 @@ class Rank:
         *,
         request_id: str | None = None,
         first_token: int = 0,
-    ) -> None:
+    ) -> bool:
         """Lets other engines fetch the whole blocks of this prefix, until they are evicted.
 
         With ``request_id``, a later call may continue: it gives as ``first_token`` how many tokens
         have been shared, and only the blocks and the tokens from there on.
+
+        It returns false if the share is dropped, because the sidecar is gone or too far behind.
         """
         reuse = self._reusing()
         name = None if request_id is None else _checked(request_id)
         if prefix := reuse.share(block_ids, token_ids, context, name, first_token):
             with self._lock:
-                reuse.send_share(self._link, prefix)
+                return reuse.send_share(self._link, prefix)
+        return True
 
     def evict(self, block_ids: BlockIds | Set[int]) -> None:
         """Unshares blocks, which may be overwritten once it returns. It waits for nothing."""
@@ -574,9 +577,7 @@ class Rank:
         return self._link.send(message)
 
     def _send_spare(self, message: Message) -> bool:
-        """Sends a message of reuse, which never takes the room of offers and loads."""
-        link = self._link
-        return bool(link and link.has_spare_room() and link.send(message))
+        return self._reusing().send(self._link, message)
 
     def _why_unsent(self) -> str:
         if self._link is not None:
@@ -599,7 +600,8 @@ class Rank:
             return Outcome("cancelled", load.valid_tokens)
         status = "recompute" if self._request.on_load_failure == "recompute" else "failed"
         status = "fetched" if load.fetch else status
-        return Outcome(status, load.valid_tokens, reason, self._why_unsent())
+        why = self._reusing().limit if load.fetch and self._link else self._why_unsent()
+        return Outcome(status, load.valid_tokens, reason, why)
 
     def _connect(self) -> Link:
         reused = self._reuse.blocks if self._reuse else 0

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import operator
+import time
 from collections.abc import Sequence, Set
 from typing import NamedTuple, cast
 
@@ -18,8 +20,17 @@ from kvferry.lookups import Lookups
 from kvferry.message import Message
 from kvferry.pool import Pool
 from kvferry.source import MAX_REUSED_TOKENS, Sources, encode_sources
+from kvferry.stream import MAX_MESSAGE_BYTES, SPARE_BYTES, SPARE_MESSAGES
 from kvferry.tokens import Tokens, first_tokens, read_context
 from kvferry.v1 import worker_pb2 as pb
+
+logger = logging.getLogger("kvferry")
+
+# A message takes this much for each token, and for each block's id and generation.
+_TOKEN_BYTES, _BLOCK_BYTES = 8, 12
+# A burst may look up every block of the pool, and then fetch or share it.
+_POOLS_OF_BACKLOG = 2
+_SECONDS_BETWEEN_WARNINGS = 10.0
 
 
 class Prefix(NamedTuple):
@@ -43,6 +54,19 @@ class Reuse:
         # It prefixes the request ids of shares, so a new one ends all that could be continued.
         self._epochs = itertools.count(1)
         self._epoch = 0
+        pool_bytes = sum(
+            group.num_blocks * (span * _TOKEN_BYTES + _BLOCK_BYTES)
+            for group, span in zip(groups, self._spans, strict=True)
+        )
+        self._spare_bytes = max(SPARE_BYTES, _POOLS_OF_BACKLOG * pool_bytes)
+        #: Says why `send` has refused a message for a sidecar that is there.
+        self.limit = (
+            f"reuse may have {self._spare_bytes >> 20} MiB or {SPARE_MESSAGES} messages waiting "
+            f"for the sidecar, of up to {MAX_MESSAGE_BYTES >> 20} MiB each; send less at once, "
+            "or check that the sidecar is not frozen"
+        )
+        self._refused = 0
+        self._next_warning = 0.0
 
     def attached(self, link: Link) -> None:
         """Moves on to a new sidecar's table. The last sidecar must be known to have detached."""
@@ -87,15 +111,31 @@ class Reuse:
         message.with_tokens("share.prompt.token_ids", tokens)
         return Prefix(message.with_arrays("share.blocks.ids", blocks), blocks)
 
-    def send_share(self, link: Link | None, prefix: Prefix) -> None:
+    def send(self, link: Link | None, message: Message) -> bool:
+        """Sends a share, a lookup or a fetch, which never take the room of offers and loads."""
+        if link is None:
+            return False
+        if link.has_spare_room(self._spare_bytes) and link.send(message):
+            return True
+        self._refused += 1
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
+            logger.warning(
+                "shares, lookups and fetches are refused as overloaded, %d so far: %s",
+                self._refused,
+                self.limit,
+            )
+        return False
+
+    def send_share(self, link: Link | None, prefix: Prefix) -> bool:
         """Adds the generations from the table of ``link``, and sends it if there is room."""
-        if link is not None and link.generations is not None and link.has_spare_room():
+        if link is not None and link.generations is not None:
             generations = map(link.generations.read, prefix.blocks)
-            message = prefix.message.with_arrays("share.generations", generations)
-            if link.send(message):
-                return
+            if self.send(link, prefix.message.with_arrays("share.generations", generations)):
+                return True
         # What was meant to continue this share must not continue an older one of the same name.
         self._epoch = next(self._epochs)
+        return False
 
     def fetch(
         self,

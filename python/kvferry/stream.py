@@ -23,14 +23,15 @@ from h2 import config, connection, events, exceptions, settings
 
 #: A larger message makes the sidecar end the stream.
 MAX_MESSAGE_BYTES = 16 << 20
+#: The backlog from which on a message that may be dropped is not sent.
+SPARE_MESSAGES = 1 << 14
+SPARE_BYTES = 64 << 20
 
 _STREAM = 1
 _PREFIX = struct.Struct(">BI")
 _READ_BYTES = 1 << 16
 _WINDOW_BYTES = 1 << 22
 _UNAVAILABLE = 14
-_SPARE_MESSAGES = 1 << 14
-_SPARE_BYTES = 64 << 20
 # The most that is framed for one write, and the longest message that its sender writes.
 _STEP_BYTES = 1 << 16
 # Each may keep a whole prompt in memory. Beyond this many, a sender makes its own.
@@ -104,9 +105,9 @@ class Stream:
                     self._wake_reader()
         return True
 
-    def has_spare_room(self) -> bool:
+    def has_spare_room(self, spare_bytes: int = SPARE_BYTES) -> bool:
         """Whether to send what may be dropped, and may be as long as a prompt."""
-        return self.backlog < _SPARE_MESSAGES and self._backlog_bytes < _SPARE_BYTES
+        return self.backlog < SPARE_MESSAGES and self._backlog_bytes < spare_bytes
 
     def hang_up(self) -> None:
         """Ends our half, after what has been sent so far."""

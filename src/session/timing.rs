@@ -172,6 +172,13 @@ impl Timeouts {
         self.path_queue + round_trip * 2
     }
 
+    /// How long a ping may go unanswered before its connection gets rivals. On a slow link it queues
+    /// behind large messages, which each rival would begin again. So once two connections in a row
+    /// have been `outrun`, the wait doubles for each.
+    pub(super) fn pong(&self, answer: Duration, outrun: u32) -> Duration {
+        (answer * (1 << outrun.saturating_sub(1).min(8))).min(answer.max(self.longest_silence))
+    }
+
     /// How long a dial may hang before it gets company, if the peer's answers take up to `answer`.
     pub(super) fn hung_dial(&self, answer: Duration) -> Duration {
         (answer * 5).min(self.stall / 4)

@@ -65,3 +65,17 @@ def test_what_is_beyond_the_limit_is_refused_by_name(cluster, caplog):
     assert "refused as overloaded, 1 so far: reuse may have 64 MiB" in caplog.text
     source.sidecar.thaw()
     wait_for(lambda: source.rank.share(*prompts[0]), "the backlog to shrink")
+
+
+def test_a_message_arrives_that_takes_longer_than_making_a_new_connection(cluster):
+    far, near = cluster.network(2).hosts
+    prompts = burst(8)
+    blocks, tokens = (np.concatenate(part) for part in zip(*prompts, strict=True))
+    source = engine(cluster, prompts, **far.flags)
+    asker = engine(cluster, prompts, **near.flags, lookup_timeout="5s")
+    source.rank.share(blocks, tokens)
+    wait_for(lambda: asker.lookup(tokens, [source.source]), "the share", 120)
+    # Its keys take two seconds on this link, and each ping waits behind them.
+    near.shape("front", "tbf rate 4mbit burst 16k latency 50ms")
+    outcome = asker.rank.fetch("r", blocks, tokens, [source.source]).result(120)
+    assert outcome.valid_tokens == len(tokens), outcome

@@ -70,6 +70,8 @@ pub struct Control {
     search: Option<Search>,
     /// Rounds of dials since a connection last proved itself.
     rounds: u32,
+    /// The connections that have lost to a rival since a ping was last answered.
+    outrun: u32,
     /// Whether any dial has got as far as a TCP connection.
     reached: bool,
     latency: Latency,
@@ -85,6 +87,7 @@ impl Control {
             dials: Vec::new(),
             search: None,
             rounds: 0,
+            outrun: 0,
             reached: false,
             latency: Latency::default(),
         }
@@ -162,6 +165,7 @@ impl Control {
 
     pub fn pong(&mut self, cx: &mut Context) {
         let Some(connection) = &mut self.connection else { return };
+        self.outrun = 0;
         if let Some(pinged) = connection.pinged.take() {
             self.latency.record((cx.now - pinged).min(cx.config.timeouts.longest_round_trip));
         }
@@ -283,7 +287,10 @@ impl Control {
         Some(match connection.pinged {
             None if connection.in_doubt || moving => connection.heard + cx.config.timeouts.patience,
             None => connection.heard + cx.config.timeouts.idle_ping,
-            Some(pinged) => pinged.max(connection.heard) + self.patience(cx),
+            Some(pinged) => {
+                pinged.max(connection.heard)
+                    + cx.config.timeouts.pong(self.patience(cx), self.outrun)
+            }
         })
     }
 
@@ -314,6 +321,7 @@ impl Control {
     }
 
     fn adopt(&mut self, cx: &mut Context, dial: &Dial, greeting: Greeting) {
+        self.outrun += u32::from(self.connection.is_some());
         self.disconnect(cx);
         self.end_search(cx);
         // A dial takes two round trips.

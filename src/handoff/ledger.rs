@@ -17,6 +17,10 @@ struct Holding {
     reading: bool,
 }
 
+/// One slot in so many is kept for peers that have none. Quarantined slots cannot be reclaimed, so
+/// this decides how many peers can vanish in mid-read before the next has to wait.
+const RESERVE: usize = 8;
+
 pub struct Ledger {
     /// A stack, so that the slots in use stay few and stay in cache.
     free: Vec<SlotId>,
@@ -27,8 +31,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// One peer may hold half the slots, a second a quarter, and so on. However many are stuck, some
-    /// slots are left for the next.
+    /// One peer may hold half the slots, a second a quarter, and so on down to the reserve.
     pub fn new(slots: impl DoubleEndedIterator<Item = SlotId>) -> Self {
         let (taken, held) = Default::default();
         Self { free: slots.rev().collect(), taken, held, per_free: 1 }
@@ -42,7 +45,7 @@ impl Ledger {
 
     /// The most that one peer can hold.
     pub fn share(&self) -> usize {
-        ((self.free.len() + self.taken.len()) * self.per_free).div_ceil(self.per_free + 1)
+        (self.slots() * self.per_free).div_ceil(self.per_free + 1)
     }
 
     pub fn held_by(&self, peer: SidecarId) -> usize {
@@ -50,7 +53,7 @@ impl Ledger {
     }
 
     pub fn take(&mut self, peer: SidecarId) -> Option<SlotId> {
-        if self.held_by(peer) >= self.free.len() * self.per_free {
+        if !self.allows(self.held_by(peer), self.free.len()) {
             return None;
         }
         let slot = self.free.pop()?;
@@ -82,7 +85,16 @@ impl Ledger {
     /// Whether `peer` could get a slot once all that are in use have come back.
     pub fn can_serve(&self, peer: SidecarId) -> bool {
         let stuck = self.taken.values().filter(|h| !h.owned && h.peer == peer).count();
-        stuck < (self.free.len() + self.in_use()) * self.per_free
+        self.allows(stuck, self.free.len() + self.in_use())
+    }
+
+    fn slots(&self) -> usize {
+        self.free.len() + self.taken.len()
+    }
+
+    /// Whether a peer that holds so many may have one more, when so many are free.
+    fn allows(&self, held: usize, free: usize) -> bool {
+        held < free * self.per_free && (held == 0 || free > self.slots() / RESERVE)
     }
 
     fn update(&mut self, slot: SlotId, change: impl FnOnce(&mut Holding)) {

@@ -11,6 +11,7 @@ mod generations;
 mod host;
 mod loan;
 mod regions;
+mod silence;
 mod slots;
 mod socket;
 mod staging;

@@ -115,10 +115,13 @@ impl Machine for State {
                 Action::Run(id, step) => {
                     let Some(running) = self.transfers.get_mut(&id) else { continue };
                     let result = run_step(running.transfer.clone().run(step));
+                    let reclaimed = running.transfer.reclaimed();
                     let driver = driver.clone();
                     running.step = Some(AbortOnDropHandle::new(self.control.spawn(async move {
                         let result = result.await;
                         driver.drive(|state, now| state.machine.stepped(now, id, result));
+                        let error = reclaimed.await;
+                        driver.drive(|state, now| state.machine.stepped(now, id, Err(error)));
                     })));
                 }
                 Action::Forget(id) => drop(self.transfers.remove(&id)),

@@ -3,18 +3,22 @@
 //! A transport implements only the steps that its method has. This is the one place where a step
 //! that a machine has asked for meets them.
 
-use std::{fmt::Debug, sync::Arc};
+use std::{fmt::Debug, future::pending, sync::Arc};
 
 use futures_util::future::BoxFuture;
 
 use crate::{
-    handoff::{Reason, SlotId},
+    handoff::{Failure, Reason, SlotId},
     session::{Output, ReceiveStep, SendStep, SlotTable, TransferError},
 };
 
 /// A step in progress. Dropping it is safe at any moment: what it still has in flight lands in a
 /// quarantined slot or a closed socket, or holds the pages until it is over.
 pub type Step<T = ()> = BoxFuture<'static, Result<T, TransferError>>;
+
+/// The wait between two steps, in which a fetch holds its slot until the peer answers. It resolves if
+/// that slot is reclaimed, and the fetch must then fail.
+pub type Reclaimed = BoxFuture<'static, Failure>;
 
 /// A slot of the producer's that holds a range.
 pub struct Gathered {
@@ -33,6 +37,8 @@ pub trait PullReceiver: Send + Sync {
     fn read(self: Arc<Self>, theirs: SlotId) -> Step;
 
     fn scatter(self: Arc<Self>, checksum: u32) -> Step;
+
+    fn reclaimed(&self) -> Reclaimed;
 }
 
 pub trait PushReceiver: Send + Sync {
@@ -40,6 +46,8 @@ pub trait PushReceiver: Send + Sync {
     fn reserve(self: Arc<Self>) -> Step<(SlotId, SlotTable)>;
 
     fn scatter(self: Arc<Self>, checksum: u32) -> Step;
+
+    fn reclaimed(&self) -> Reclaimed;
 
     /// No further step will be run, so the slot is to go back, or into quarantine.
     fn abandon(&self);
@@ -51,6 +59,8 @@ pub trait PushReceiver: Send + Sync {
 /// It lends its slot for as long as it lives.
 pub trait PullSender: Send + Sync {
     fn gather(self: Arc<Self>) -> Step<Gathered>;
+
+    fn reclaimed(&self) -> Reclaimed;
 }
 
 pub trait PushSender: Send + Sync {
@@ -90,6 +100,15 @@ impl Receiver {
         done.await.map(|()| Output::Done)
     }
 
+    /// Await this from the end of each step until the next, and report its error as a step's.
+    pub fn reclaimed(&self) -> impl Future<Output = TransferError> + use<> {
+        broken_by(match self {
+            Self::Whole(_) => None,
+            Self::Pull(pull) => Some(pull.reclaimed()),
+            Self::Push(push) => Some(push.reclaimed()),
+        })
+    }
+
     /// Only a push needs this and [`Self::settle`], since only there does the peer write to our slot.
     pub fn abandon(&self) {
         if let Self::Push(push) = self {
@@ -123,6 +142,21 @@ impl Sender {
             (Self::Push(push), SendStep::Gather) => push.gather().await.map(gathered),
             (Self::Push(push), SendStep::Write) => push.write().await.map(|()| Output::Done),
         }
+    }
+
+    /// As [`Receiver::reclaimed`]. A push that has its slot goes straight on to its write.
+    pub fn reclaimed(&self) -> impl Future<Output = TransferError> + use<> {
+        broken_by(match self {
+            Self::Pull(pull) => Some(pull.reclaimed()),
+            Self::Push(_) => None,
+        })
+    }
+}
+
+async fn broken_by(reclaimed: Option<Reclaimed>) -> TransferError {
+    match reclaimed {
+        Some(reclaimed) => TransferError::Broken(reclaimed.await),
+        None => pending().await,
     }
 }
 

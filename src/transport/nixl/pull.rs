@@ -14,7 +14,7 @@ use crate::{
     session::{Fabric, Method, PathTraits, TransferError},
     transport::{
         interface::{Endpoint, Incoming, Outgoing},
-        steps::{Gathered, PullReceiver, PullSender, Receiver, Step},
+        steps::{Gathered, PullReceiver, PullSender, Receiver, Reclaimed, Step},
         threads::DataThreads,
     },
 };
@@ -42,7 +42,8 @@ impl PullPath {
     }
 
     async fn prove(&self, slot: &Slot) -> Result<(), TransferError> {
-        self.proven.get_or_try_init(|| self.remote.try_each_connection(slot)).await.copied()
+        let proof = self.proven.get_or_try_init(|| self.remote.try_each_connection(slot));
+        slot.wait_for_peer(proof).await.map_err(TransferError::Broken)?.copied()
     }
 
     async fn read(&self, ours: &Held, theirs: SlotId, bytes: u64) -> Result<(), TransferError> {
@@ -105,6 +106,10 @@ impl PullReceiver for Reader {
     fn scatter(self: Arc<Self>, checksum: u32) -> Step {
         Box::pin(async move { self.held.scatter(&self.incoming, checksum).await })
     }
+
+    fn reclaimed(&self) -> Reclaimed {
+        Box::pin(self.path.staging.receive.clone().reclaimed(self.path.producer))
+    }
 }
 
 /// The producer's end of a fetch.
@@ -122,5 +127,10 @@ impl PullSender for Lender {
             self.agent.expect_reads();
             Ok(gathered)
         })
+    }
+
+    /// The consumer may still read the slot, but it scatters nothing that is not confirmed.
+    fn reclaimed(&self) -> Reclaimed {
+        Box::pin(self.agent.staging().send.clone().reclaimed(self.outgoing.consumer))
     }
 }

@@ -13,6 +13,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     agent::{Agent, Remote},
@@ -24,7 +25,7 @@ use crate::{
     session::{Fabric, Method, PathTraits, SlotTable, TransferError},
     transport::{
         interface::{Endpoint, Incoming, Outgoing},
-        steps::{Gathered, PushReceiver, PushSender, Receiver, Step},
+        steps::{Gathered, PushReceiver, PushSender, Receiver, Reclaimed, Step},
         threads::DataThreads,
     },
 };
@@ -65,7 +66,8 @@ impl Endpoint for PushPath {
             held: Held::new(&self.threads),
             path: self,
             incoming,
-            expected: Mutex::default(),
+            expected: Arc::default(),
+            abandoned: OnceLock::new(),
             is_settled: AtomicBool::new(false),
         }))
     }
@@ -75,7 +77,9 @@ struct Recipient {
     path: Arc<PushPath>,
     incoming: Incoming,
     held: Held,
-    expected: Mutex<Option<ExpectedWrite>>,
+    expected: Arc<Mutex<Option<ExpectedWrite>>>,
+    /// Waits for the slot to be reclaimed, once no step does.
+    abandoned: OnceLock<AbortOnDropHandle<()>>,
     is_settled: AtomicBool,
 }
 
@@ -93,8 +97,19 @@ impl PushReceiver for Recipient {
         Box::pin(async move { self.held.scatter(&self.incoming, checksum).await })
     }
 
+    fn reclaimed(&self) -> Reclaimed {
+        Box::pin(self.path.inboxes.staging.receive.clone().reclaimed(self.path.producer))
+    }
+
+    /// The write is still expected, so that a producer that says how it ended keeps its inbox.
     fn abandon(&self) {
         self.held.give_back();
+        let (reclaimed, expected) = (self.reclaimed(), self.expected.clone());
+        let shut_out = async move {
+            reclaimed.await;
+            expected.lock().take();
+        };
+        self.abandoned.set(AbortOnDropHandle::new(self.path.threads.handle.spawn(shut_out))).ok();
     }
 
     fn settle(&self) {
@@ -104,8 +119,9 @@ impl PushReceiver for Recipient {
 
 impl Drop for Recipient {
     fn drop(&mut self) {
+        let expected = self.expected.lock().take();
         if *self.is_settled.get_mut() {
-            self.expected.get_mut().take().into_iter().for_each(ExpectedWrite::settle);
+            expected.into_iter().for_each(ExpectedWrite::settle);
         }
     }
 }
@@ -223,9 +239,12 @@ impl PushSender for Writer {
 
     fn write(self: Arc<Self>) -> Step {
         Box::pin(async move {
-            let turn = Box::new(self.targets.turn().await);
-            let bytes = self.outgoing.fetch.bytes();
-            self.target()?.remote.transfer(self.slot, &*self.held.get()?, bytes, turn).await
+            let (ours, bytes) = (self.held.get()?, self.outgoing.fetch.bytes());
+            let write = async {
+                let turn = Box::new(self.targets.turn().await);
+                self.target()?.remote.transfer(self.slot, &ours, bytes, turn).await
+            };
+            ours.wait_for_peer(write).await.map_err(TransferError::Broken)?
         })
     }
 }

@@ -6,6 +6,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::{
     handoff::{Failure, Reason},
+    memory::Slot,
     session::TransferError,
 };
 
@@ -14,6 +15,18 @@ pub(super) async fn within<T>(
     io: impl Future<Output = io::Result<T>>,
 ) -> Result<T, TransferError> {
     timeout(limit, io).await.map_err(|_| stalled(limit))?.map_err(broken)
+}
+
+/// Waits for the peer. If the fetch has a slot, it fails when that is reclaimed.
+pub(super) async fn holding<T>(
+    slot: Option<&Slot>,
+    io: impl Future<Output = Result<T, TransferError>>,
+) -> Result<T, TransferError> {
+    let io = pin!(io);
+    match slot {
+        Some(slot) => slot.wait_for_peer(io).await.map_err(TransferError::Broken)?,
+        None => io.await,
+    }
 }
 
 /// Waits for a write to `socket`, for as long as the peer takes some bytes within each `stall`.

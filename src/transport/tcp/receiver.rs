@@ -9,6 +9,7 @@ use tokio::io::Interest;
 use super::{
     connection::Connection,
     framing::{self, Header, MAGIC, URGENT_MAGIC},
+    patience::holding,
     spares::Spares,
 };
 use crate::{
@@ -119,11 +120,12 @@ impl Download {
         let request = DataRequest { secret: *secret, fetch: fetch.clone() };
         let request = (self.connections.codec.encode)(&request);
         sink.report(Progress::default());
-        let (mut connection, mut heard) = self.connections.ask(&request, &self.incoming).await?;
+        let asked = self.connections.ask(&request, &self.incoming);
+        let (mut connection, mut heard) = holding(slot.as_deref(), asked).await?;
         let header = framing::header(*secret, fetch);
         while heard == framing::keep_alive(header) {
             sink.report(Progress::default());
-            heard = connection.read_header().await?;
+            heard = holding(slot.as_deref(), connection.read_header()).await?;
         }
         if fetch.early.is_some() && heard == framing::declined(header) {
             self.connections.idle(*is_urgent).lock().push(connection);
@@ -195,7 +197,8 @@ impl Download {
                     report(end - left, landed);
                 }
             };
-            connection.pump(Interest::READABLE, frame, enter, progress).await?;
+            let received = connection.pump(Interest::READABLE, frame, enter, progress);
+            holding(slot.as_deref(), received).await?;
             if fetch.checksum {
                 enter()?.memory().hash(&runs, &mut hasher)?;
             }

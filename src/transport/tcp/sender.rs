@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{connection::Connection, framing};
+use super::{connection::Connection, framing, patience::holding};
 use crate::{
     handoff::Reason,
     layout::Cursor,
@@ -112,7 +112,7 @@ async fn answer(
             body_bytes: span.bytes(),
             has_more: fetch.checksum || span.range.end < fetch.range.end,
         };
-        connection.pump(Interest::WRITABLE, frame, enter, |_| ()).await?;
+        holding(slot.as_deref(), connection.pump(Interest::WRITABLE, frame, enter, |_| ())).await?;
         head.clear();
         // The kernel's copy has just brought the span into the cache. Summing it first would make
         // the sum wait for memory, which it does less well.
@@ -123,7 +123,7 @@ async fn answer(
             head.extend((mem::take(&mut hasher).finalize() ^ seed).to_le_bytes());
         }
     }
-    connection.write(&head).await
+    holding(slot.as_deref(), connection.write(&head)).await
 }
 
 /// Waiting for a slot is not silence, so the consumer is kept informed.

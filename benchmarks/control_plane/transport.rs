@@ -14,7 +14,7 @@ use kvferry::{
     session::{ConnectError, Fabric, Method, PathTraits, Scope, SlotTable, TransportInfo},
     transport::{
         ConnectionState, Destination, Endpoint, Incoming, Outgoing, Server, SlotServer, Transport,
-        steps::{Gathered, PullReceiver, PullSender, Receiver, Sender, Step},
+        steps::{Gathered, PullReceiver, PullSender, Receiver, Reclaimed, Sender, Step},
     },
 };
 use tokio::sync::oneshot;
@@ -154,6 +154,10 @@ impl PullReceiver for Chunk {
     fn scatter(self: Arc<Self>, _: u32) -> Step {
         Box::pin(async move { self.hardware.copy().map(Ok).await })
     }
+
+    fn reclaimed(&self) -> Reclaimed {
+        Box::pin(std::future::pending())
+    }
 }
 
 impl PullSender for Chunk {
@@ -162,5 +166,9 @@ impl PullSender for Chunk {
             self.hardware.copy().await;
             Ok(Gathered { slot: SlotId(0), checksum: 0 })
         })
+    }
+
+    fn reclaimed(&self) -> Reclaimed {
+        Box::pin(std::future::pending())
     }
 }

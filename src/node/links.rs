@@ -244,7 +244,11 @@ impl Links {
         let Some(running) = self.fetches.get_mut(&id) else { return };
         let threads = if running.is_bulk { &self.wiring.data } else { &self.wiring.control };
         let result = run_step(running.transfer.clone().run(step));
-        let task = threads.spawn(async move { reporter.report(Event::Stepped(id, result.await)) });
+        let reclaimed = running.transfer.reclaimed();
+        let task = threads.spawn(async move {
+            reporter.report(Event::Stepped(id, result.await));
+            reporter.report(Event::Stepped(id, Err(reclaimed.await)));
+        });
         running.step = Some(AbortOnDropHandle::new(task));
     }
 }

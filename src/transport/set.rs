@@ -46,6 +46,7 @@ pub struct Transports {
     /// From the most preferred to the least.
     all: Vec<Arc<dyn Transport>>,
     nixl: Arc<Nixl>,
+    slot_server: Arc<dyn SlotServer>,
     settings: Settings,
     stagings: RwLock<BTreeMap<Device, Arc<DeviceStaging>>>,
     opening: Mutex<()>,
@@ -67,9 +68,13 @@ impl Transports {
         let local = Arc::new(Local { threads: threads.clone() });
         let tcp = Arc::new(Tcp::new(settings.mode, dialler.clone(), threads.clone(), codec));
         let mut all: Vec<Arc<dyn Transport>> = vec![local, nixl.clone(), tcp];
+        let slot_server = match preferred.clone().map(Transport::server) {
+            Some(Server::Slots(server)) => server,
+            Some(Server::Local | Server::Streams(_)) | None => nixl.clone(),
+        };
         all.splice(1..1, preferred);
-        let transports =
-            Self { all, nixl, settings, stagings: RwLock::default(), opening: Mutex::default() };
+        let (stagings, opening) = Default::default();
+        let transports = Self { all, nixl, slot_server, settings, stagings, opening };
         transports.open(&Device::Host)?;
         Ok(transports)
     }
@@ -80,11 +85,7 @@ impl Transports {
 
     /// Pulls and pushes do not name their transport, so the most preferred that has slots gets them.
     pub fn slot_server(&self) -> Arc<dyn SlotServer> {
-        let preferred = self.all.iter().find_map(|transport| match transport.clone().server() {
-            Server::Slots(server) => Some(server),
-            Server::Local | Server::Streams(_) => None,
-        });
-        preferred.unwrap_or_else(|| self.nixl.clone())
+        self.slot_server.clone()
     }
 
     /// The server whose connections begin with this byte.

@@ -3,25 +3,18 @@
 //! UCX opens most of a peer's sockets some time after the peer is admitted, on threads of its own. So
 //! each admission promises descriptors for a while, and nobody else is given those.
 
-use std::{
-    collections::VecDeque,
-    fs,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, fs, time::Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
+use super::timing::{PROMISE_GRAIN, PROMISE_TIME};
 use crate::handoff::{Failure, Reason};
 
 /// For a connection from or to each of a peer's five workers, on up to three devices.
 pub(super) const FOR_A_PEER: u64 = 16;
 /// Never promised. UCX reads sysfs as it connects, and known peers must be able to reconnect.
 const MARGIN: u64 = 24;
-/// By then a peer has connected, and its descriptors count as open.
-const PROMISE_TIME: Duration = Duration::from_secs(2);
-/// Promises this close together are kept as one, which bounds their number.
-const GRAIN: Duration = Duration::from_millis(50);
 
 static PROMISES: Mutex<VecDeque<(Instant, u64)>> = Mutex::new(VecDeque::new());
 
@@ -46,7 +39,7 @@ impl From<Shortage> for Failure {
 pub(super) fn promise(count: u64) -> Result<(), Shortage> {
     let mut promises = PROMISES.lock();
     ensure_spare(promised(&mut promises) + count + MARGIN)?;
-    match promises.back_mut().filter(|(since, _)| since.elapsed() < GRAIN) {
+    match promises.back_mut().filter(|(since, _)| since.elapsed() < PROMISE_GRAIN) {
         Some((_, total)) => *total += count,
         None => promises.push_back((Instant::now(), count)),
     }
@@ -62,7 +55,7 @@ pub async fn wait_for_room() {
         count => ensure_spare(count.min(MARGIN)).is_err(),
     };
     while is_short() {
-        tokio::time::sleep(GRAIN).await;
+        tokio::time::sleep(PROMISE_GRAIN).await;
     }
 }
 

@@ -7,7 +7,10 @@ use ipnet::IpNet;
 use rustix::net::sockopt;
 use tokio::net::{TcpStream, lookup_host};
 
-use super::tls::{self, Link, Tls};
+use super::{
+    timing,
+    tls::{self, Link, Tls},
+};
 use crate::{
     handoff::{Address, Reason, limits},
     session::consumer::DialError,
@@ -85,14 +88,14 @@ impl Dialler {
 /// Prepares a connection between sidecars. The kernel closes it some four stall timeouts after the
 /// other host has vanished. A host whose sidecar is only frozen still answers, and keeps it.
 pub fn keep_alive(socket: &TcpStream, stall: Duration) -> io::Result<()> {
-    let period = stall.clamp(Duration::from_secs(1), Duration::from_secs(60));
+    let period = timing::kernel_probe(stall);
     socket.set_nodelay(true)?;
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, period)?;
     sockopt::set_tcp_keepintvl(socket, period)?;
-    sockopt::set_tcp_keepcnt(socket, 3)?;
+    sockopt::set_tcp_keepcnt(socket, timing::KERNEL_PROBES)?;
     // No probe is sent while bytes are unacknowledged, as the last of an answer often are.
-    let limit = (period * 4).max(stall).as_millis().min(i32::MAX as u128);
+    let limit = timing::unacknowledged(stall).as_millis().min(i32::MAX as u128);
     Ok(sockopt::set_tcp_user_timeout(socket, limit as u32)?)
 }
 

@@ -15,6 +15,7 @@ mod sink;
 pub mod steps;
 mod tcp;
 mod threads;
+mod timing;
 pub mod tls;
 pub mod topology;
 mod unavailable;

@@ -25,11 +25,11 @@ use tokio_rustls::{
 };
 use tokio_util::either::Either;
 
+use super::timing::CERTIFICATE_RELOAD;
 use crate::handoff::{Address, Failure, Reason};
 
 /// The first byte of a TLS connection.
 pub const HANDSHAKE: u8 = 0x16;
-const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 /// rustls asks its socket for 4 KiB at a time.
 const READ_BUFFER_BYTES: usize = 64 << 10;
 
@@ -72,7 +72,7 @@ impl Tls {
     pub async fn follow_rotation(self: Arc<Self>) {
         let mut complaint = None;
         loop {
-            tokio::time::sleep(RELOAD_PERIOD).await;
+            tokio::time::sleep(CERTIFICATE_RELOAD).await;
             let tls = self.clone();
             let Ok(result) = tokio::task::spawn_blocking(move || tls.reload()).await else {
                 return;

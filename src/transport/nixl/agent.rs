@@ -7,14 +7,13 @@ use std::{
         mpsc,
     },
     thread,
-    time::Duration,
 };
 
 use futures_util::future::try_join_all;
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
-    backend::{START_TIME, Setup},
+    backend::Setup,
     driver::{Command, Direction, Driver, Endpoint, NixlFailure, Target, Transfer},
     library::Library,
     opening::{self, Facts},
@@ -26,10 +25,11 @@ use crate::{
     layout::Run,
     memory::{DeviceStaging, Holder, Slot, Staging},
     session::{ConnectError, Fabric, SlotTable, TransferError},
-    transport::unavailable::Unavailable,
+    transport::{
+        timing::{GREETING_CHECK, START_TIME},
+        unavailable::Unavailable,
+    },
 };
-
-const GREETING_CHECK: Duration = Duration::from_millis(100);
 
 /// A transfer's address at the peer, its address here, and its bytes.
 type Ends = (u64, usize, u64);
@@ -163,9 +163,14 @@ impl Agent {
     }
 
     /// Loads a peer agent's metadata, and learns which fabric would carry reads of its slots.
-    pub async fn connect(&self, slots: SlotTable) -> Result<Remote, ConnectError> {
-        let remote = self.reach(Target { slots, direction: Direction::Read }).await;
-        remote.map_err(|error| match error {
+    pub async fn connect(&self, mut slots: SlotTable) -> Result<Remote, ConnectError> {
+        let remote = async {
+            if let Some(scouts) = &self.facts.scouts {
+                slots.metadata = scouts.try_peer(slots.metadata).await?;
+            }
+            self.reach(Target { slots, direction: Direction::Read }).await
+        };
+        remote.await.map_err(|error| match error {
             NixlFailure::NoEndpoint(_) | NixlFailure::NoAnswer => {
                 ConnectError::Unreachable(error.to_string())
             }

@@ -1,9 +1,9 @@
 //! Making a NIXL agent with one backend, and registering staging with it.
 
-use std::{fmt, ops::Range, sync::Arc, time::Duration};
+use std::{fmt, ops::Range, sync::Arc};
 
 use nixl_sys::{
-    AgentConfig, MemType, MemoryRegion, NixlDescriptor, RegistrationHandle, ThreadSync,
+    AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle, ThreadSync,
 };
 
 use super::{
@@ -14,15 +14,8 @@ use super::{
 use crate::{
     layout::Run,
     memory::Memory,
-    transport::{settings::NixlBackend, unavailable::Unavailable},
+    transport::{settings::NixlBackend, timing, unavailable::Unavailable},
 };
-
-/// A start takes seconds on a node with many NICs and GPUs. After this it is taken to hang.
-pub(super) const START_TIME: Duration = Duration::from_secs(120);
-/// UCX's progress thread wakes on events. This is only its fallback, and 0 would make it spin.
-const UCX_PROGRESS_US: u64 = 100_000;
-/// libfabric's has no events, and sleeps for this whenever it has found nothing to do.
-const LIBFABRIC_PROGRESS_US: u64 = 100;
 
 #[derive(Clone, Default)]
 pub(super) struct Setup {
@@ -67,11 +60,12 @@ impl Backend {
     /// Opens the interfaces, and returns what UCX has said of them.
     pub fn start(library: &Library, setup: &Setup) -> Result<(Self, Log), Unavailable> {
         let is_ucx = library.backend == NixlBackend::Ucx;
+        let progress = if is_ucx { timing::UCX_PROGRESS } else { timing::LIBFABRIC_PROGRESS };
         let config = AgentConfig {
             // Polled by us, libfabric's plugin would report one transfer's error as that of another
             // that is still in flight, whose slot would then be used again too early.
             enable_prog_thread: setup.is_inbox || !is_ucx,
-            pthr_delay_us: if is_ucx { UCX_PROGRESS_US } else { LIBFABRIC_PROGRESS_US },
+            pthr_delay_us: progress.as_micros() as u64,
             thread_sync: ThreadSync::None,
             ..AgentConfig::default()
         };
@@ -116,6 +110,13 @@ impl Backend {
         })?;
         self.registered.push((registration, memory.clone()));
         Ok(())
+    }
+
+    /// Loads a libfabric peer, waits for its answer, and returns its name. The first post would wait
+    /// for that answer anyway, and then blame a transfer.
+    pub fn greet(&self, metadata: &[u8]) -> Result<String, NixlError> {
+        let name = self.agent.load_remote_md(metadata)?;
+        self.agent.make_connection(&name, None).map(|()| name)
     }
 
     pub fn metadata(&self) -> Result<Vec<u8>, Unavailable> {

@@ -11,7 +11,7 @@ use std::{
         mpsc::{Receiver, TryRecvError},
     },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -28,20 +28,13 @@ use crate::{
     transport::{
         descriptors::{self, Shortage},
         settings::NixlBackend,
+        timing::{self, BUSY_POLL, REST_AFTER_NO_ANSWER},
         unavailable::Unavailable,
     },
 };
 
-/// NIXL has no completion event, so UCX is polled. A lone transfer is somebody's latency, and is
-/// polled at the first of these. With several in flight, a longer pause lets each call do more.
-const SHORTEST_PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_micros(100)];
-/// The pause grows to this while no transfer ends. An idle agent is polled at this pace.
-const LONGEST_PAUSE: Duration = Duration::from_millis(40);
-
 /// libfabric's plugin numbers an agent's peers with one byte, and never uses a number again.
-const MAX_LIBFABRIC_PEERS: u64 = 255;
-/// It waits a minute for a peer that does not answer, and this thread with it. So that is rare.
-const REST_AFTER_NO_ANSWER: Duration = Duration::from_secs(600);
+pub(super) const MAX_LIBFABRIC_PEERS: usize = 255;
 
 /// Each piece is one call into the kernel, which keeps the socket locked meanwhile.
 const WRITE_PIECE_BYTES: usize = 1 << 20;
@@ -62,6 +55,8 @@ pub(super) enum NixlFailure {
          {MAX_LIBFABRIC_PEERS} peers needs a restart"
     )]
     NoAnswer,
+    #[error("the peer's libfabric metadata is cut short; run one release at both ends")]
+    NoScout,
     #[error(
         "this sidecar has met {MAX_LIBFABRIC_PEERS} peers, which is all that NIXL's libfabric \
          backend can tell apart; restart it"
@@ -69,9 +64,9 @@ pub(super) enum NixlFailure {
     TooManyPeers,
     #[error(transparent)]
     Descriptors(#[from] Shortage),
-    /// The slots that writes go from could not be registered.
+    /// The slots that writes go from could not be registered, or a scout could not be started.
     #[error(transparent)]
-    Unregistered(#[from] Unavailable),
+    Unavailable(#[from] Unavailable),
     /// An earlier endpoint to the peer has broken, and still has transfers in flight.
     #[error("NIXL cannot reach the peer: its endpoint is still closing")]
     Closing,
@@ -234,17 +229,13 @@ impl Driver {
                 last_event = Instant::now();
                 continue;
             }
-            let mut pause = match self.in_flight.len() {
-                0 => LONGEST_PAUSE,
-                posted => (last_event.elapsed() / 8)
-                    .clamp(SHORTEST_PAUSES[usize::from(posted > 1)], LONGEST_PAUSE),
-            };
+            let mut pause = timing::poll_pause(self.in_flight.len(), last_event.elapsed());
             if let Some((notices, server)) = notices.as_mut().zip(self.backends.server.as_ref()) {
                 // None is ever sent, but asking for them is what makes UCX answer peers.
                 server.agent.get_notifications(notices, None).ok();
                 self.backends.client.agent.get_notifications(notices, None).ok();
                 if !send.is_idle() {
-                    pause = pause.min(SHORTEST_PAUSES[1]);
+                    pause = pause.min(BUSY_POLL);
                 }
             }
             // The channel's own timed wait would yield in a loop first.
@@ -316,17 +307,11 @@ impl Driver {
             self.unregistered = None;
         }
         descriptors::promise(descriptors::FOR_A_PEER)?;
-        let is_libfabric = self.library.backend == NixlBackend::Libfabric;
-        let is_new = peer.unanswered.is_none();
-        if is_libfabric && is_new && self.endpoints >= MAX_LIBFABRIC_PEERS {
-            return Err(NixlFailure::TooManyPeers);
-        }
-        let (name, fabric) = if is_libfabric {
-            self.endpoints += u64::from(is_new);
-            // The first post would wait for the greeting's answer anyway, and then blame a transfer.
+        self.endpoints += 1;
+        let (name, fabric) = if self.library.backend == NixlBackend::Libfabric {
+            // A scout has just had the peer's answer, so this waits only if it has gone silent since.
             self.is_greeting.store(true, Ordering::Relaxed);
-            let greet = |name: String| client.agent.make_connection(&name, None).map(|()| name);
-            let name = client.agent.load_remote_md(metadata).and_then(greet);
+            let name = client.greet(metadata);
             self.is_greeting.store(false, Ordering::Relaxed);
             peer.unanswered = name.is_err().then(Instant::now);
             let provider = self.library.provider.as_deref().unwrap_or("libfabric");
@@ -335,7 +320,6 @@ impl Driver {
         } else {
             let (name, log) = ucx_log::capture(|| client.agent.load_remote_md(metadata));
             peer.devices = log.lanes().join(" ").into();
-            self.endpoints += 1;
             let can_emulate = Names::of_variable("UCX_PROTOS").allows("get/am/bcopy");
             (name.map_err(NixlFailure::NoEndpoint)?, log.fabric(gpu_ends, can_emulate))
         };

@@ -2,9 +2,10 @@
 
 use std::{env, fs, path::Path, sync::OnceLock};
 
-use super::{listeners, reach::Reach};
+use super::reach::Reach;
 use crate::transport::{
     settings::{Mode, NixlBackend},
+    timing,
     topology::{Nic, Topology},
     unavailable::Unavailable,
 };
@@ -36,9 +37,9 @@ pub fn prepare_environment(mode: Mode, backend: NixlBackend, reach: Reach) {
 
 /// A variable that the user has set wins over each of these.
 fn tuning(mode: Mode) -> Vec<(&'static str, String)> {
-    let idle = format!("{}s", listeners::IDLE.as_secs());
-    let interval = format!("{}s", listeners::INTERVAL.as_secs());
-    let probes = listeners::PROBES.to_string();
+    let idle = format!("{}s", timing::UCX_FIRST_PROBE.as_secs());
+    let interval = format!("{}s", timing::UCX_NEXT_PROBE.as_secs());
+    let probes = timing::KERNEL_PROBES.to_string();
     let mut settings = vec![
         ("UCX_TCP_KEEPIDLE", idle.as_str()),
         ("UCX_TCP_KEEPINTVL", &interval),

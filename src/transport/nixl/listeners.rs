@@ -8,15 +8,11 @@ use std::{
     fs,
     net::{IpAddr, SocketAddr},
     os::fd::BorrowedFd,
-    time::Duration,
 };
 
 use rustix::net::{getsockname, sockopt};
 
-/// UCX is told the same for the connections that it dials.
-pub(super) const IDLE: Duration = Duration::from_secs(4);
-pub(super) const INTERVAL: Duration = Duration::from_secs(2);
-pub(super) const PROBES: u32 = 3;
+use crate::transport::timing::{KERNEL_PROBES, UCX_FIRST_PROBE, UCX_NEXT_PROBE};
 
 /// Runs a call into UCX, and sets the options on each listener that appears meanwhile.
 pub(super) fn with_keep_alive<T>(call: impl FnOnce() -> T) -> T {
@@ -24,10 +20,10 @@ pub(super) fn with_keep_alive<T>(call: impl FnOnce() -> T) -> T {
     let result = call();
     for &fd in listeners().difference(&before) {
         let socket = borrow(fd);
-        let limit = IDLE + INTERVAL * PROBES;
+        let limit = UCX_FIRST_PROBE + UCX_NEXT_PROBE * KERNEL_PROBES;
         // These fail on a listener that is not TCP's, and that one needs none of them.
-        sockopt::set_tcp_keepidle(socket, IDLE)
-            .and_then(|()| sockopt::set_tcp_keepintvl(socket, INTERVAL))
+        sockopt::set_tcp_keepidle(socket, UCX_FIRST_PROBE)
+            .and_then(|()| sockopt::set_tcp_keepintvl(socket, UCX_NEXT_PROBE))
             .and_then(|()| sockopt::set_tcp_user_timeout(socket, limit.as_millis() as u32))
             .and_then(|()| sockopt::set_socket_keepalive(socket, true))
             .ok();

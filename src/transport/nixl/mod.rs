@@ -15,6 +15,7 @@ mod ports;
 mod pull;
 mod push;
 mod reach;
+mod scouts;
 mod slots;
 mod transport;
 mod trial;

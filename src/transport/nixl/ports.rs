@@ -9,7 +9,7 @@ use std::{
         unix::net::{self, UnixDatagram},
     },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use rustix::{
@@ -18,12 +18,13 @@ use rustix::{
 };
 
 use super::names::Names;
-use crate::transport::unavailable::Unavailable;
+use crate::transport::{
+    timing::{PORT_LOCK_RETRY, PORT_LOCK_TIME},
+    unavailable::Unavailable,
+};
 
 /// An abstract socket's name belongs to a network namespace, just as its ports do.
 const LOCK: &str = "kvferry-ucx-ports";
-/// Far longer than all the agents of a machine take to start, one after another.
-const LOCK_TIME: Duration = Duration::from_secs(30);
 
 /// While this lives, no other sidecar of this network namespace takes ports of the range.
 pub(super) struct Turn {
@@ -62,11 +63,11 @@ fn range() -> Option<RangeInclusive<u16>> {
 /// A holder that is frozen must not stop the others for good, so they go on without it in the end.
 fn lock() -> Option<UnixDatagram> {
     let name = net::SocketAddr::from_abstract_name(LOCK).ok()?;
-    let deadline = Instant::now() + LOCK_TIME;
+    let deadline = Instant::now() + PORT_LOCK_TIME;
     loop {
         match UnixDatagram::bind_addr(&name) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
-                thread::sleep(Duration::from_millis(5));
+                thread::sleep(PORT_LOCK_RETRY);
             }
             result => return result.ok(),
         }

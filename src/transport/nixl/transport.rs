@@ -37,6 +37,7 @@ use crate::{
         settings::{Mode, NixlBackend, Settings},
         steps::Sender,
         threads::DataThreads,
+        timing,
         topology::{NicRule, Topology},
         unavailable::Unavailable,
     },
@@ -211,7 +212,7 @@ impl Nixl {
             if let Some(introduce) = to.ahead
                 && let Ok(inbox) = inboxes.open().await
             {
-                timeout(threads.stall / 4, introduce(inbox)).await.ok();
+                timeout(timing::preparation(threads.stall), introduce(inbox)).await.ok();
             }
             return Ok(Arc::new(PushPath {
                 inboxes,

@@ -9,7 +9,7 @@ use std::{
     path::Path,
     process::{Child, Command, ExitStatus, Stdio},
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use rustix::{
@@ -18,11 +18,15 @@ use rustix::{
 };
 
 use super::{
-    backend::{Backend, START_TIME, Setup},
+    backend::{Backend, Setup},
     library::{self, Library, exit_now},
     verbs,
 };
-use crate::transport::{settings::NixlBackend, unavailable::Unavailable};
+use crate::transport::{
+    settings::NixlBackend,
+    timing::{START_TIME, TRIAL_CHECK},
+    unavailable::Unavailable,
+};
 
 /// The hidden command that calls [`try_and_exit`].
 pub const TRIAL_COMMAND: &str = "try-nixl";
@@ -99,7 +103,7 @@ fn wait(child: &mut Child) -> io::Result<Option<ExitStatus>> {
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));
         }
-        thread::sleep(Duration::from_millis(2));
+        thread::sleep(TRIAL_CHECK);
     }
     child.kill()?;
     child.wait().map(|_| None)

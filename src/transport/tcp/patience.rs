@@ -8,6 +8,7 @@ use crate::{
     handoff::{Failure, Reason},
     memory::Slot,
     session::TransferError,
+    transport::timing,
 };
 
 pub(super) async fn within<T>(
@@ -41,7 +42,7 @@ pub(super) async fn while_draining<T>(
     let mut write = pin!(write);
     let mut seen: Option<(libc::c_int, Instant)> = None;
     loop {
-        if let Ok(result) = timeout(stall / 8, &mut write).await {
+        if let Ok(result) = timeout(timing::drain_check(stall), &mut write).await {
             return result.map_err(broken);
         }
         let queued = unacknowledged(socket);

@@ -17,13 +17,9 @@ use crate::{
     transport::{
         interface::{DataRequest, Grants, Outgoing, RequestCodec},
         sink::gather,
+        timing::{IDLE_CONNECTION, KEEP_ALIVE},
     },
 };
-
-/// Longer than consumers keep an idle peer, so that they close first.
-const IDLE_CONNECTION: Duration = Duration::from_secs(900);
-/// Well below the least silence that a consumer acts on.
-const KEEP_ALIVE: Duration = Duration::from_millis(25);
 
 /// Serves fetches of up to `most` bytes. It refuses one by closing the connection, and the session
 /// says why.

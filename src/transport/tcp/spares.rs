@@ -9,7 +9,10 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use crate::{handoff::Address, transport::dial::Dialler};
+use crate::{
+    handoff::Address,
+    transport::{dial::Dialler, timing},
+};
 
 const MAX_SPARES: usize = 256;
 
@@ -28,7 +31,7 @@ impl Spares {
         spares.insert(address.clone(), spare);
         let (spares, dialler, address) = (self.clone(), dialler.clone(), address.clone());
         tokio::spawn(async move {
-            let until = Instant::now() + dialler.stall / 4;
+            let until = Instant::now() + timing::spare_socket(dialler.stall);
             let socket = timeout_at(until, dialler.dial(&address)).await.ok().and_then(Result::ok);
             match socket.and_then(|socket| socket.into_std().ok()) {
                 Some(socket) => drop(dialled.send(socket)),

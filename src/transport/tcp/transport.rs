@@ -24,6 +24,7 @@ use crate::{
         interface::{Destination, Endpoint, Grants, RequestCodec, Server, StreamServer, Transport},
         settings::Mode,
         threads::DataThreads,
+        timing,
     },
 };
 
@@ -84,7 +85,9 @@ impl Tcp {
             idle: Default::default(),
         };
         if to.ahead.is_some() {
-            timeout(self.dialler.stall / 4, connections.dial_ahead(&self.threads)).await.ok();
+            timeout(timing::preparation(self.dialler.stall), connections.dial_ahead(&self.threads))
+                .await
+                .ok();
         }
         Ok(Arc::new(connections))
     }

@@ -1,10 +1,10 @@
-//! Who holds which slot.
+//! Who holds which slot, and who gets the next.
 //!
 //! A slot with a read in flight is never handed out again, even after its load has ended: NIXL
 //! cannot cancel, so the read may still land. Such a slot is *quarantined*, and keeps counting
 //! against its peer. Here a write that a producer has been asked for counts as a read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::SidecarId;
 
@@ -109,5 +109,77 @@ impl Ledger {
         }
         self.taken.remove(&slot);
         self.free.push(slot);
+    }
+}
+
+/// Those who wait for a ledger's slots. The peer that holds the fewest is served first, peers that
+/// hold equally many take turns, and each peer's waiters go in order of arrival.
+pub struct Waiters<W> {
+    /// Each has its turn, and none is empty.
+    queues: BTreeMap<SidecarId, (u64, VecDeque<W>)>,
+    last_turn: u64,
+}
+
+impl<W> Default for Waiters<W> {
+    fn default() -> Self {
+        Self { queues: BTreeMap::new(), last_turn: 0 }
+    }
+}
+
+impl<W> Waiters<W> {
+    pub fn push(&mut self, peer: SidecarId, waiter: W) {
+        self.last_turn += 1;
+        let (_, queue) = self.queues.entry(peer).or_insert((self.last_turn, VecDeque::new()));
+        queue.push_back(waiter);
+    }
+
+    /// Drops those of a peer's waiters that are not to be kept.
+    pub fn retain(&mut self, peer: SidecarId, keep: impl Fn(&W) -> bool) {
+        let Some((_, queue)) = self.queues.get_mut(&peer) else { return };
+        queue.retain(keep);
+        if queue.is_empty() {
+            self.queues.remove(&peer);
+        }
+    }
+
+    /// Takes a slot for the next waiter, if that may have one.
+    pub fn serve(&mut self, ledger: &mut Ledger) -> Option<(W, SidecarId, SlotId)> {
+        let queues = self.queues.iter_mut();
+        let (&peer, (turn, queue)) =
+            queues.min_by_key(|(peer, one)| (ledger.held_by(**peer), one.0))?;
+        let slot = ledger.take(peer)?;
+        let waiter = queue.pop_front()?;
+        self.last_turn += 1;
+        *turn = self.last_turn;
+        if queue.is_empty() {
+            self.queues.remove(&peer);
+        }
+        Some((waiter, peer, slot))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peers_that_vanish_in_mid_read_leave_the_reserve_to_those_that_have_none() {
+        let mut ledger = Ledger::for_gpu((0..48).map(SlotId));
+        let mut take_all = |peer| std::iter::from_fn(|| ledger.take(SidecarId(peer))).count();
+        assert_eq!([0, 1, 2, 3, 4, 5, 6, 7, 8].map(&mut take_all), [36, 6, 1, 1, 1, 1, 1, 1, 0]);
+    }
+
+    #[test]
+    fn peers_take_turns_at_the_last_slot() {
+        let (mut ledger, mut waiters) = (Ledger::new((0..1).map(SlotId)), Waiters::default());
+        for peer in [3, 3, 1, 1, 2] {
+            waiters.push(SidecarId(peer), ());
+        }
+        let serve = || {
+            let ((), peer, slot) = waiters.serve(&mut ledger)?;
+            ledger.give_back(slot);
+            Some(peer.0)
+        };
+        assert_eq!(std::iter::from_fn(serve).collect::<Vec<_>>(), [3, 1, 2, 3, 1]);
     }
 }

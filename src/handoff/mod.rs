@@ -20,7 +20,7 @@ pub use claims::{Claims, Conflict};
 pub use ending::Loss;
 pub use identity::{Identity, IdentityError, IdentityId};
 pub use leases::{Effect, LeaseId, LeaseView, Leases, Offer, Open, SessionId, Timing};
-pub use ledger::{Ledger, SlotId};
+pub use ledger::{Ledger, SlotId, Waiters};
 pub use load::{End, Load, Outcome, Status};
 pub use names::{Address, Device, Digest, EngineId, Key, NameError, SidecarId, TicketId};
 pub use terms::{Cause, Consumer, Failure, Policy, Reason, Release, Role};

@@ -14,7 +14,7 @@ use crate::handoff::SidecarId;
 
 /// How long a peer must have been silent, with no slot coming back from any other, to lose its slots.
 /// A healthy peer waits this long, and a shorter time would mistake more slow peers for stuck ones.
-pub(super) const SILENCE: Duration = Duration::from_millis(100);
+const SILENCE: Duration = Duration::from_millis(100);
 
 /// A holder of a slot that can do nothing until its peer does.
 struct Wait {
@@ -33,12 +33,15 @@ struct Suspect {
 pub(super) struct Silences {
     waits: BTreeMap<u64, Wait>,
     suspects: BTreeMap<SidecarId, Suspect>,
+    /// When each peer last had another's slots reclaimed, which take a moment to come back.
+    claimants: BTreeMap<SidecarId, Instant>,
     last_return: Instant,
 }
 
 impl Silences {
     pub fn new(now: Instant) -> Self {
-        Self { waits: BTreeMap::new(), suspects: BTreeMap::new(), last_return: now }
+        let (waits, suspects, claimants) = Default::default();
+        Self { waits, suspects, claimants, last_return: now }
     }
 
     /// Begins a wait, or begins it anew. Returns whether it had been going on.
@@ -57,9 +60,16 @@ impl Silences {
         }
     }
 
-    /// Ends the waits of the peer that is most overdue, if any is. That is held against it for `memory`.
-    pub fn reclaim(&mut self, now: Instant, memory: Duration) -> Option<SidecarId> {
-        if now < self.last_return + SILENCE {
+    /// Ends the waits of the peer that is most overdue, if any is, for the sake of `claimant`. That is
+    /// held against it for `memory`.
+    pub fn reclaim(
+        &mut self,
+        now: Instant,
+        claimant: SidecarId,
+        memory: Duration,
+    ) -> Option<SidecarId> {
+        self.claimants.retain(|_, when| now < *when + SILENCE);
+        if now < self.last_return + SILENCE || self.claimants.contains_key(&claimant) {
             return None;
         }
         self.suspects.retain(|_, suspect| now < suspect.until);
@@ -72,6 +82,7 @@ impl Silences {
         let (peer, _) = due.into_iter().filter(|(_, due)| *due <= now).min_by_key(|one| one.1)?;
         let allowed = (allowed(peer) * 2).min(memory.max(SILENCE));
         self.suspects.insert(peer, Suspect { allowed, until: now + allowed + memory });
+        self.claimants.insert(claimant, now);
         let ended = self.waits.extract_if(.., |_, wait| wait.peer == peer);
         ended.for_each(|(_, wait)| wait.waker.wake());
         Some(peer)
@@ -83,6 +94,7 @@ mod tests {
     use super::*;
 
     const MEMORY: Duration = Duration::from_secs(5);
+    const CLAIMANT: SidecarId = SidecarId(0);
     const PEERS: [SidecarId; 3] = [SidecarId(7), SidecarId(8), SidecarId(9)];
 
     /// Each peer begins a wait, a millisecond after the last.
@@ -100,10 +112,11 @@ mod tests {
         let start = Instant::now();
         let (mut silences, now) = (waiting(start), start + SILENCE * 2);
         silences.wait(now, 3, PEERS[0], Waker::noop().clone());
-        assert_eq!(silences.reclaim(now, MEMORY), Some(PEERS[1]));
+        assert_eq!(silences.reclaim(now, CLAIMANT, MEMORY), Some(PEERS[1]));
         silences.returned(now, PEERS[1]);
-        assert_eq!(silences.reclaim(now, MEMORY), Some(PEERS[2]));
-        assert_eq!(silences.reclaim(now, MEMORY), None);
+        assert_eq!(silences.reclaim(now, CLAIMANT, MEMORY), None, "one is enough for a claimant");
+        assert_eq!(silences.reclaim(now, SidecarId(1), MEMORY), Some(PEERS[2]));
+        assert_eq!(silences.reclaim(now, SidecarId(2), MEMORY), None);
     }
 
     #[test]
@@ -111,8 +124,8 @@ mod tests {
         let start = Instant::now();
         let (mut silences, now) = (waiting(start), start + SILENCE * 9);
         silences.returned(now, PEERS[2]);
-        assert_eq!(silences.reclaim(now + SILENCE / 2, MEMORY), None);
-        assert_eq!(silences.reclaim(now + SILENCE, MEMORY), Some(PEERS[0]));
+        assert_eq!(silences.reclaim(now + SILENCE / 2, CLAIMANT, MEMORY), None);
+        assert_eq!(silences.reclaim(now + SILENCE, CLAIMANT, MEMORY), Some(PEERS[0]));
     }
 
     #[test]
@@ -122,8 +135,8 @@ mod tests {
         for allowed in [SILENCE, SILENCE * 2, SILENCE * 4] {
             silences.wait(now, 0, PEERS[0], Waker::noop().clone());
             now += allowed;
-            assert_eq!(silences.reclaim(now - Duration::from_millis(1), MEMORY), None);
-            assert_eq!(silences.reclaim(now, MEMORY), Some(PEERS[0]));
+            assert_eq!(silences.reclaim(now - Duration::from_millis(1), CLAIMANT, MEMORY), None);
+            assert_eq!(silences.reclaim(now, CLAIMANT, MEMORY), Some(PEERS[0]));
         }
     }
 }

@@ -5,12 +5,12 @@
 //! for its peer only through [`SlotPool::wait_for_peer`], so that stuck peers cannot keep all the slots.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
     convert::Infallible,
     future::{pending, poll_fn},
+    iter,
     ops::Range,
     pin::pin,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::Poll,
     time::{Duration, Instant},
 };
@@ -18,12 +18,9 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{
-    Device, Holder, Mapping, Memory,
-    silence::{SILENCE, Silences},
-};
+use super::{Device, Holder, Mapping, Memory, silence::Silences};
 use crate::{
-    handoff::{Failure, Ledger, Reason, SidecarId, SlotId},
+    handoff::{Failure, Ledger, Reason, SidecarId, SlotId, Waiters},
     layout::Run,
 };
 
@@ -37,7 +34,7 @@ const SLOTS_WANTED: u64 = 64;
 /// What one peer uses where the CPU moves the bytes. RDMA's registration faults in all of them.
 const TOUCHED_SLOTS: u32 = 10;
 
-/// How often one who waits for a slot looks for silent peers. It adds to [`SILENCE`].
+/// How often one who waits for a slot looks for silent peers. It adds to their silence.
 const REVIEW: Duration = Duration::from_millis(25);
 
 /// One device's slots.
@@ -99,7 +96,8 @@ impl Staging {
             let on_host = *memory.device() == Device::Host;
             let ledger = if on_host { Ledger::new(ids) } else { Ledger::for_gpu(ids) };
             let silences = Silences::new(Instant::now());
-            let state = Mutex::new(State { ledger, queues: BTreeMap::new(), silences, count: 0 });
+            let state =
+                Mutex::new(State { ledger, waiters: Waiters::default(), silences, count: 0 });
             Arc::new(SlotPool { memory: memory.clone(), slot_bytes, slots, state })
         };
         Self { send: pool(0..half), receive: pool(half..2 * half) }
@@ -121,40 +119,16 @@ impl Staging {
 
 struct State {
     ledger: Ledger,
-    queues: BTreeMap<SidecarId, Queue>,
+    /// Each has a number, by which it leaves.
+    waiters: Waiters<(u64, oneshot::Sender<Slot>)>,
     silences: Silences,
-    /// Numbers the turns and the waits.
     count: u64,
-}
-
-/// Those who wait for a slot on one peer's account.
-#[derive(Default)]
-struct Queue {
-    waiters: VecDeque<oneshot::Sender<Slot>>,
-    /// Of peers that hold equally many, the one with the lowest is served first.
-    turn: u64,
-    /// When it last had a silent peer's slots reclaimed, which take a moment to come back.
-    reclaimed: Option<Instant>,
 }
 
 impl State {
     fn next_number(&mut self) -> u64 {
         self.count += 1;
         self.count
-    }
-
-    /// If `peer` waits and has no slot at all, ends a silent peer's fetches. Returns whether it has.
-    fn make_room(&mut self, peer: SidecarId, stall: Duration) -> bool {
-        let now = Instant::now();
-        let Some(queue) = self.queues.get_mut(&peer) else { return false };
-        if self.ledger.held_by(peer) > 0 || queue.reclaimed.is_some_and(|at| now < at + SILENCE) {
-            return false;
-        }
-        let Some(silent) = self.silences.reclaim(now, stall) else { return false };
-        queue.reclaimed = Some(now);
-        // Its fetches that have yet to get a slot would only take those that it gives up.
-        self.queues.remove(&silent);
-        true
     }
 }
 
@@ -191,24 +165,21 @@ impl SlotPool {
     /// Waits for a slot, in order of arrival for each peer. Gives up after `stall` if quarantine leaves
     /// none that could come back.
     pub async fn take(self: &Arc<Self>, peer: SidecarId, stall: Duration) -> Result<Slot, Failure> {
-        let (sender, receiver) = oneshot::channel();
-        self.update(|state| {
-            let turn = state.next_number();
-            let queue = state.queues.entry(peer).or_insert(Queue { turn, ..Queue::default() });
-            // Abandoned waits pile up while a peer is stuck. Sweep them before the queue grows.
-            if queue.waiters.len() == queue.waiters.capacity() {
-                queue.waiters.retain(|waiter| !waiter.is_closed());
-            }
-            queue.waiters.push_back(sender);
+        let (sender, mut receiver) = oneshot::channel();
+        let number = self.update(|state| {
+            let number = state.next_number();
+            state.waiters.push(peer, (number, sender));
+            number
         });
+        if let Ok(slot) = receiver.try_recv() {
+            return Ok(slot);
+        }
+        let _leave = OnDrop(|| self.state.lock().waiters.retain(peer, |one| one.0 != number));
         let mut served = pin!(async {
-            let mut receiver = pin!(receiver);
             loop {
-                if let Ok(slot) = timeout(REVIEW, &mut receiver).await {
-                    return slot.map_err(|_| reclaimed());
-                }
-                if self.state.lock().make_room(peer, stall) {
-                    tracing::warn!("no slot was free, so a silent peer's were reclaimed");
+                match timeout(REVIEW, &mut receiver).await {
+                    Ok(slot) => return slot.map_err(|_| reclaimed()),
+                    Err(_) => self.make_room(peer, stall),
                 }
             }
         });
@@ -226,6 +197,19 @@ impl SlotPool {
         }
     }
 
+    /// If `peer` has no slot at all, ends the fetches of a silent one.
+    fn make_room(&self, peer: SidecarId, stall: Duration) {
+        let mut state = self.state.lock();
+        if state.ledger.held_by(peer) == 0
+            && let Some(silent) = state.silences.reclaim(Instant::now(), peer, stall)
+        {
+            // Its fetches that have yet to get a slot would only take those that it gives up.
+            state.waiters.retain(silent, |_| false);
+            drop(state);
+            tracing::warn!("no slot was free, so a silent peer's were reclaimed");
+        }
+    }
+
     /// Waits for something that only `peer` can bring about, while holding a slot on its account. Each
     /// time that `event` is woken counts as a sign of life. After a failure, let go of the slot.
     pub async fn wait_for_peer<T>(
@@ -234,14 +218,17 @@ impl SlotPool {
         event: impl Future<Output = T>,
     ) -> Result<T, Failure> {
         let mut event = pin!(event);
-        let mut wait = Wait { pool: self, number: None };
+        let number = OnceLock::new();
+        let _end = OnDrop(|| {
+            number.get().into_iter().for_each(|n| self.state.lock().silences.end_wait(*n))
+        });
         poll_fn(|cx| {
             if let Poll::Ready(output) = event.as_mut().poll(cx) {
                 return Poll::Ready(Ok(output));
             }
             let mut state = self.state.lock();
-            let is_first = wait.number.is_none();
-            let number = *wait.number.get_or_insert_with(|| state.next_number());
+            let is_first = number.get().is_none();
+            let number = *number.get_or_init(|| state.next_number());
             let goes_on = state.silences.wait(Instant::now(), number, peer, cx.waker().clone());
             if is_first || goes_on { Poll::Pending } else { Poll::Ready(Err(reclaimed())) }
         })
@@ -254,33 +241,18 @@ impl SlotPool {
         failure
     }
 
-    /// Changes the state, then serves waiters, those of the peer with the fewest slots first.
-    fn update(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
-        let mut served = Vec::new();
-        {
-            let mut guard = self.state.lock();
-            change(&mut guard);
-            let State { ledger, queues, count, .. } = &mut *guard;
-            while let Some((&peer, queue)) =
-                queues.iter_mut().min_by_key(|(peer, queue)| (ledger.held_by(**peer), queue.turn))
-            {
-                while queue.waiters.front().is_some_and(oneshot::Sender::is_closed) {
-                    queue.waiters.pop_front();
-                }
-                if queue.waiters.is_empty() {
-                    queues.remove(&peer);
-                    continue;
-                }
-                let Some(id) = ledger.take(peer) else { break };
-                *count += 1;
-                queue.turn = *count;
-                served.extend(queue.waiters.pop_front().map(|waiter| (waiter, id, peer)));
-            }
-        }
-        // Outside the lock: a waiter that has just left drops its slot here.
-        for (waiter, id, peer) in served {
+    /// Changes the state, then serves the waiters that can have a slot.
+    fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let State { ledger, waiters, .. } = &mut *state;
+        let served: Vec<_> = iter::from_fn(|| waiters.serve(ledger)).collect();
+        // A waiter that has just left drops its slot below, which takes the lock.
+        drop(state);
+        for ((_, waiter), peer, id) in served {
             waiter.send(Slot { pool: self.clone(), id, peer }).ok();
         }
+        result
     }
 }
 
@@ -291,17 +263,12 @@ fn reclaimed() -> Failure {
     )
 }
 
-/// Ends a wait for a peer when its future is dropped.
-struct Wait<'a> {
-    pool: &'a SlotPool,
-    number: Option<u64>,
-}
+/// Tidies up after a future, which may be dropped at any moment.
+struct OnDrop<F: FnMut()>(F);
 
-impl Drop for Wait<'_> {
+impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
-        if let Some(number) = self.number {
-            self.pool.state.lock().silences.end_wait(number);
-        }
+        (self.0)();
     }
 }
 

@@ -1,7 +1,7 @@
 //! One producer and one consumer, with the shipped machines, planner and slot ledger.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     ops::Range,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,16 +12,17 @@ use kvferry::{
     client::{Dense, Order},
     handoff::{
         self, Device, Digest, EngineId, Identity, Key, LeaseId, Ledger, Offer, Policy, SidecarId,
-        SlotId, Status, Ticket, TicketId, Timing,
+        SlotId, Status, Ticket, TicketId, Timing, Waiters,
     },
     layout::{BlockId, Blocks, Layout, Plan, Tokens},
     memory::Staging,
     session::{
-        Checksums, Envelope, Fabric, FetchId, Greeting, Method, Output, PathTraits, ReceiveStep,
-        Roster, Scope, Secret, Source, Support, Timeouts, ToProducer, TransportInfo,
+        Checksums, Envelope, Fabric, FetchId, Greeting, Output, PathTraits, ReceiveStep, Roster,
+        Scope, Secret, Source, Support, Timeouts, ToProducer, TransportInfo,
         consumer::{self, Consumer, Event, LoadId, LoadRequest, Peer, PeerAction},
         producer::{self, Producer, TransferId},
     },
+    transport::nixl::pull_traits,
     wire,
 };
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
@@ -52,21 +53,23 @@ enum Work {
 /// One direction's slots.
 struct Slots<K> {
     ledger: Ledger,
-    waiting: VecDeque<K>,
+    waiting: Waiters<K>,
     held: BTreeMap<K, SlotId>,
 }
 
 impl<K: Copy + Ord> Slots<K> {
+    fn new(ledger: Ledger) -> Self {
+        Self { ledger, waiting: Waiters::default(), held: BTreeMap::new() }
+    }
+
     fn grant(&mut self) -> Option<(K, SlotId)> {
-        let key = *self.waiting.front()?;
-        let slot = self.ledger.take(SidecarId(0))?;
-        self.waiting.pop_front();
+        let (key, _, slot) = self.waiting.serve(&mut self.ledger)?;
         self.held.insert(key, slot);
         Some((key, slot))
     }
 
+    /// Nothing fails in the model, so whoever ends has had its slot.
     fn give_back(&mut self, key: K) {
-        self.waiting.retain(|waiting| *waiting != key);
         self.held.remove(&key).into_iter().for_each(|slot| self.ledger.give_back(slot));
     }
 }
@@ -136,15 +139,10 @@ impl World {
             true => Ledger::for_gpu((0..slots).map(SlotId)),
             false => Ledger::new((0..slots).map(SlotId)),
         };
-        let traits = PathTraits {
-            method: Method::Pull,
-            fabric: Fabric::Rdma,
-            authenticated: false,
-            depth: if is_shipped { PathTraits::offloaded_depth(ledger().share()) } else { 24..=24 },
-            stages_first: is_shipped,
-            host_chunks: chunk..=chunk,
-            gpu_chunks: chunk..=chunk,
-        };
+        let mut traits = pull_traits(Fabric::Rdma, [&gpu(); 2], chunk, ledger().share());
+        if !is_shipped {
+            traits = PathTraits { depth: 24..=24, stages_first: false, ..traits };
+        }
         let epoch = Instant::now();
         let config = producer::Config {
             sidecar: PRODUCER,
@@ -189,8 +187,8 @@ impl World {
             producer,
             consumer: Consumer::new(config, epoch),
             peer: None,
-            send: Slots { ledger: ledger(), waiting: VecDeque::new(), held: BTreeMap::new() },
-            receive: Slots { ledger: ledger(), waiting: VecDeque::new(), held: BTreeMap::new() },
+            send: Slots::new(ledger()),
+            receive: Slots::new(ledger()),
             transfers: BTreeMap::new(),
             fetches: BTreeMap::new(),
             loads: BTreeMap::new(),
@@ -338,7 +336,7 @@ impl World {
             PeerAction::Begin(order) => {
                 self.fetches.insert(order.fetch.id, (order.plan, order.fetch.range));
             }
-            PeerAction::Run(id, ReceiveStep::Reserve) => self.receive.waiting.push_back(id),
+            PeerAction::Run(id, ReceiveStep::Reserve) => self.receive.waiting.push(PRODUCER, id),
             PeerAction::Run(id, ReceiveStep::Read(_)) => {
                 let range = &self.fetches[&id].1;
                 let time = (range.end - range.start) as f64 / self.hardware.link_rate;
@@ -379,7 +377,7 @@ impl World {
                 producer::Action::Begin(id, _, service) => {
                     self.transfers.insert(id, (service.grant.plan, service.fetch.range));
                 }
-                producer::Action::Run(id, _) => self.send.waiting.push_back(id),
+                producer::Action::Run(id, _) => self.send.waiting.push(CONSUMER, id),
                 producer::Action::Forget(id) => {
                     self.transfers.remove(&id);
                     self.send.give_back(id);

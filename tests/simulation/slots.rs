@@ -1,14 +1,16 @@
-//! One end's slots, on the shipped ledger, with a record of its own of which may yet be written.
+//! One end's slots, on the shipped ledger and queue, with a record of its own of which may yet be written.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kvferry::handoff::{Ledger, SidecarId, SlotId};
+use kvferry::handoff::{Ledger, SidecarId, SlotId, Waiters};
 
 /// `K` names the transfer that holds a slot.
 pub struct Slots<K> {
     pub bytes: Vec<Vec<u8>>,
     ledger: Ledger,
-    waiting: Vec<(K, SidecarId)>,
+    waiting: Waiters<K>,
+    /// The peer of each transfer that has asked.
+    peers: BTreeMap<K, SidecarId>,
     held: BTreeMap<K, SlotId>,
     exposed: BTreeSet<SlotId>,
 }
@@ -18,23 +20,22 @@ impl<K: Copy + Ord> Slots<K> {
         Self {
             bytes: vec![Vec::new(); count as usize],
             ledger: Ledger::new((0..count).map(SlotId)),
-            waiting: Vec::new(),
+            waiting: Waiters::default(),
+            peers: BTreeMap::new(),
             held: BTreeMap::new(),
             exposed: BTreeSet::new(),
         }
     }
 
     pub fn ask(&mut self, transfer: K, peer: SidecarId) {
-        self.waiting.push((transfer, peer));
+        self.peers.insert(transfer, peer);
+        self.waiting.push(peer, transfer);
     }
 
     /// The next waiting transfer that can have a slot.
     pub fn grant(&mut self) -> Option<(K, SlotId)> {
-        let mut waiting = self.waiting.iter().enumerate();
-        let (at, slot) =
-            waiting.find_map(|(at, (_, peer))| Some((at, self.ledger.take(*peer)?)))?;
+        let (transfer, peer, slot) = self.waiting.serve(&mut self.ledger)?;
         assert!(!self.exposed.contains(&slot), "a slot is reused under a transfer in flight");
-        let (transfer, peer) = self.waiting.remove(at);
         assert!(
             self.ledger.held_by(peer) <= self.bytes.len().div_ceil(2),
             "a peer holds over half"
@@ -48,7 +49,9 @@ impl<K: Copy + Ord> Slots<K> {
     }
 
     pub fn give_back(&mut self, transfer: K) {
-        self.waiting.retain(|(waiting, _)| *waiting != transfer);
+        if let Some(peer) = self.peers.remove(&transfer) {
+            self.waiting.retain(peer, |waiting| *waiting != transfer);
+        }
         self.held.remove(&transfer).into_iter().for_each(|slot| self.ledger.give_back(slot));
     }
 

@@ -305,7 +305,19 @@ impl World {
             let inbox = is_push.then(|| self.expect_write(at, id, slot));
             let output = Output::Reserved { slot, inbox };
             self.report_at(self.clock.now, at, id, Event::Stepped(id, Ok(output)));
+            if let Some(time) = self.time_of_reclaim() {
+                self.report_at(time, at, id, Event::Stepped(id, Err(broken())));
+            }
         }
+    }
+
+    /// Where messages are late, a fetch that has just got its slot may lose it, in or between its steps.
+    fn time_of_reclaim(&mut self) -> Option<u64> {
+        let is_reclaimed = self.net.late > 0 && self.clock.chance(10);
+        is_reclaimed.then(|| {
+            self.clock.note("slot: reclaimed");
+            self.clock.now + 1 + self.clock.draw(0..8)
+        })
     }
 
     fn expect_write(&mut self, at: usize, id: FetchId, slot: SlotId) -> SlotTable {
@@ -479,6 +491,9 @@ impl World {
                     Output::Gathered { slot, checksum }
                 });
             self.stepped_at(self.clock.now, at, id, gathered.map_err(Into::into));
+            if let Some(time) = self.time_of_reclaim() {
+                self.stepped_at(time, at, id, Err(broken()));
+            }
         }
     }
 

@@ -25,6 +25,7 @@ mod verbs;
 pub use environment::prepare_environment;
 pub use exposure::Exposure;
 pub use library::{Library, exit_now, find};
+pub use pull::pull_traits;
 pub use reach::Reach;
 pub use transport::{AgentView, Nixl};
 pub use trial::{TRIAL_COMMAND, try_and_exit};

@@ -19,6 +19,31 @@ use crate::{
     },
 };
 
+/// The traits of a path that reads over `fabric`, where the producer may hold `share` of our slots.
+/// The devices are those of our pool and of those slots.
+pub fn pull_traits(
+    fabric: Fabric,
+    [pool, slots]: [&Device; 2],
+    slot_bytes: u64,
+    share: usize,
+) -> PathTraits {
+    let is_offloaded = fabric < Fabric::Shm;
+    let (chunk, depth) = match is_offloaded || *pool != Device::Host {
+        true => (slot_bytes, PathTraits::offloaded_depth(share)),
+        // Here the CPU does the moving, and these slots stay in its cache.
+        false => (slot_bytes.min(2 << 20), 8..=8),
+    };
+    PathTraits {
+        method: Method::Pull,
+        fabric,
+        authenticated: false,
+        depth,
+        stages_first: *slots != Device::Host,
+        host_chunks: chunk..=chunk,
+        gpu_chunks: chunk..=chunk,
+    }
+}
+
 /// The consumer's end of the path.
 pub(super) struct PullPath {
     pub remote: Remote,
@@ -60,24 +85,10 @@ impl PullPath {
 
 impl Endpoint for PullPath {
     fn traits(&self) -> PathTraits {
-        let fabric = self.fabric;
-        let slot_bytes = self.staging.receive.slot_bytes();
-        let largest = slot_bytes.min(self.remote.slots().slot_bytes);
-        let is_offloaded = fabric < Fabric::Shm;
-        let (chunk, depth) = match is_offloaded || self.device != Device::Host {
-            true => (largest, PathTraits::offloaded_depth(self.staging.receive.share())),
-            // Here the CPU does the moving, and these slots stay in its cache.
-            false => (largest.min(2 << 20), 8..=8),
-        };
-        PathTraits {
-            method: Method::Pull,
-            fabric,
-            authenticated: false,
-            depth,
-            stages_first: *self.staging.memory().device() != Device::Host,
-            host_chunks: chunk..=chunk,
-            gpu_chunks: chunk..=chunk,
-        }
+        let slots = &self.staging.receive;
+        let slot_bytes = slots.slot_bytes().min(self.remote.slots().slot_bytes);
+        let devices = [&self.device, self.staging.memory().device()];
+        pull_traits(self.fabric, devices, slot_bytes, slots.share())
     }
 
     fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {

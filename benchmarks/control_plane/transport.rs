@@ -11,9 +11,10 @@ use futures_util::{FutureExt, future::BoxFuture};
 use kvferry::{
     handoff::{Device, Failure, Ledger, Reason, SlotId},
     memory::Staging,
-    session::{ConnectError, Fabric, Method, PathTraits, Scope, SlotTable, TransportInfo},
+    session::{ConnectError, Fabric, PathTraits, Scope, SlotTable, TransportInfo},
     transport::{
         ConnectionState, Destination, Endpoint, Incoming, Outgoing, Server, SlotServer, Transport,
+        nixl::pull_traits,
         steps::{Gathered, PullReceiver, PullSender, Receiver, Reclaimed, Sender, Step},
     },
 };
@@ -121,15 +122,9 @@ impl Endpoint for Hollow {
     /// Those of NIXL between two GPUs, with the default staging.
     fn traits(&self) -> PathTraits {
         let (chunk, slots) = Staging::cut(parse_size::parse_size(Staging::DEFAULT_SIZE).unwrap());
-        PathTraits {
-            method: Method::Pull,
-            fabric: Fabric::Rdma,
-            authenticated: false,
-            depth: PathTraits::offloaded_depth(Ledger::for_gpu((0..slots).map(SlotId)).share()),
-            stages_first: true,
-            host_chunks: chunk..=chunk,
-            gpu_chunks: chunk..=chunk,
-        }
+        let gpu = "GPU-00000000-0000-0000-0000-000000000000".parse().unwrap();
+        let share = Ledger::for_gpu((0..slots).map(SlotId)).share();
+        pull_traits(Fabric::Rdma, [&gpu; 2], chunk, share)
     }
 
     fn fetch(self: Arc<Self>, incoming: Incoming) -> Receiver {

@@ -1,4 +1,4 @@
-//! One end's slots, on the shipped ledger and queue, with a record of its own of which may yet be written.
+//! One end's slots, on the shipped ledger and queue, with its own record of which may be written.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -17,6 +17,7 @@ use super::{
     driver::{Command, Direction, Driver, Endpoint, NixlFailure, Target, Transfer},
     library::Library,
     opening::{self, Facts},
+    scouts::Scouts,
     slots,
     ucx_log::fabric_of,
 };
@@ -26,6 +27,7 @@ use crate::{
     memory::{DeviceStaging, Holder, Slot, Staging},
     session::{ConnectError, Fabric, SlotTable, TransferError},
     transport::{
+        settings::NixlBackend,
         timing::{GREETING_CHECK, START_TIME},
         unavailable::Unavailable,
     },
@@ -56,6 +58,8 @@ pub struct Agent {
     on_host: Arc<Staging>,
     slots: SlotTable,
     facts: Facts,
+    /// Only libfabric has them, since UCX connects without waiting.
+    scouts: Option<Arc<Scouts>>,
     workers: u8,
     is_greeting: Arc<AtomicBool>,
     commands: Commands,
@@ -71,7 +75,7 @@ impl Agent {
         devices: Vec<String>,
     ) -> Result<Self, Unavailable> {
         let name = format!("kvferry-{:016x}-{}", sidecar.0, staging.device);
-        let setup = Setup { name, devices, ..Setup::default() };
+        let setup = Setup { name: name.clone(), devices, ..Setup::default() };
         let (queue, commands) = mpsc::channel();
         let (report, started) = mpsc::sync_channel(1);
         let is_greeting = Arc::new(AtomicBool::new(false));
@@ -98,13 +102,22 @@ impl Agent {
                 }
             })??;
         let count = facts.staging.send.slots();
-        let slots = slots::table(&facts.staging, count, facts.metadata.clone(), facts.gpu_ordinal);
+        let scouts = match library.backend {
+            NixlBackend::Ucx => None,
+            NixlBackend::Libfabric => Some(Arc::new(Scouts::start(library, &name)?)),
+        };
+        let metadata = match &scouts {
+            Some(scouts) => scouts.introduce(&facts.metadata),
+            None => facts.metadata.clone(),
+        };
+        let slots = slots::table(&facts.staging, count, metadata, facts.gpu_ordinal);
         Ok(Self {
             library: library.clone(),
             device: staging.device.clone(),
             on_host: staging.on_host.clone(),
             slots: slots.map_err(Unavailable::call("find the slots"))?,
             facts,
+            scouts,
             workers,
             is_greeting,
             commands: Commands { queue, driver: driver.thread().clone() },
@@ -165,7 +178,7 @@ impl Agent {
     /// Loads a peer agent's metadata, and learns which fabric would carry reads of its slots.
     pub async fn connect(&self, mut slots: SlotTable) -> Result<Remote, ConnectError> {
         let remote = async {
-            if let Some(scouts) = &self.facts.scouts {
+            if let Some(scouts) = &self.scouts {
                 slots.metadata = scouts.try_peer(slots.metadata).await?;
             }
             self.reach(Target { slots, direction: Direction::Read }).await

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use super::{
     backend::{Backend, Setup},
     library::Library,
-    scouts::Scouts,
     ucx_log::fabric_of,
 };
 use crate::{
@@ -33,10 +32,8 @@ pub(super) struct Backends {
 }
 
 pub(super) struct Facts {
-    /// The server's, and with libfabric its scout's.
+    /// The server's.
     pub metadata: Vec<u8>,
-    /// Only libfabric has them, since UCX connects without waiting.
-    pub scouts: Option<Arc<Scouts>>,
     pub interfaces: Vec<String>,
     /// The slots that reads go from and to.
     pub staging: Arc<Staging>,
@@ -72,13 +69,8 @@ pub(super) fn open(
         }
         Err(why) => return Err(why),
     };
-    let mut metadata = backends.server.as_ref().unwrap_or(&backends.client).metadata()?;
-    let mut scouts = None;
-    if library.backend == NixlBackend::Libfabric {
-        metadata =
-            scouts.insert(Arc::new(Scouts::start(library, &setup.name)?)).introduce(&metadata);
-    }
-    Ok((backends, Facts { metadata, scouts, interfaces, staging, gpu_ordinal, no_gpudirect }))
+    let metadata = backends.server.as_ref().unwrap_or(&backends.client).metadata()?;
+    Ok((backends, Facts { metadata, interfaces, staging, gpu_ordinal, no_gpudirect }))
 }
 
 impl Backends {

@@ -347,9 +347,6 @@ impl World {
             return self.release(at, prompt, Release::Unneeded(prompt.digest(), who));
         }
         let pool = &mut consumer.pools[rank as usize];
-        let unit = if self.caches_whole_blocks { pool.block_tokens() } else { 1 };
-        let cached = cached - cached % unit;
-        let request = Request { cached, ..request };
         let ids = pool.take(prompt.tokens);
         pool.compute(&prompt, &ids, 0..cached);
         consumer

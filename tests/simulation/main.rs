@@ -19,7 +19,7 @@ use net::Break;
 use world::{Weather, World};
 
 /// A run in which one of these never happens proves less than it seems to.
-const MUST_BE_SEEN: [&str; 38] = [
+const MUST_BE_SEEN: [&str; 39] = [
     "load: loaded",
     "load: streamed",
     "load: pulled",
@@ -56,19 +56,13 @@ const MUST_BE_SEEN: [&str; 38] = [
     "path: fell back",
     "range: damaged",
     "slot: taken back",
+    "slot: reclaimed",
     "read: landed in a quarantined slot",
     "write: landed in a quarantined slot",
 ];
 
 /// In these, a range is damaged four times, though a sound path is there or has just come back.
 const RARE_SEEDS: [u64; 4] = [23620, 36306, 36927, 96809];
-
-fn world(seed: u64) -> World {
-    let mut world = World::new(seed, None);
-    // With other ranges, the rare seeds would take other courses.
-    world.caches_whole_blocks = RARE_SEEDS.contains(&seed);
-    world
-}
 
 fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|value| value.parse().expect("a whole number"))
@@ -77,7 +71,7 @@ fn setting(name: &str) -> Option<u64> {
 #[test]
 fn the_promises_hold_after_every_step() {
     if let Some(seed) = setting("SIMULATION_SEED") {
-        let mut world = world(seed);
+        let mut world = World::new(seed, None);
         world.clock.trace = true;
         return drop(world.run(None));
     }
@@ -85,7 +79,7 @@ fn the_promises_hold_after_every_step() {
     let mut seen = BTreeMap::new();
     let mut broken = Vec::new();
     for seed in (0..seeds).chain(RARE_SEEDS) {
-        match panic::catch_unwind(|| world(seed).run(None)) {
+        match panic::catch_unwind(|| World::new(seed, None).run(None)) {
             Ok(counts) => {
                 counts.into_iter().for_each(|(what, n)| *seen.entry(what).or_insert(0) += n)
             }

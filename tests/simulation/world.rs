@@ -50,8 +50,6 @@ pub struct World {
     /// When each request's bytes can begin to move. Faults are aimed at these times.
     transfers: Vec<u64>,
     pub loads: u64,
-    /// Whether engines count only whole blocks as cached.
-    pub caches_whole_blocks: bool,
 }
 
 impl World {
@@ -100,7 +98,6 @@ impl World {
             weather,
             transfers: Vec::new(),
             loads: 0,
-            caches_whole_blocks: false,
         };
         for ticket in 0..world.clock.draw(1..5) {
             world.plan_request(ticket as u8);

@@ -58,7 +58,6 @@ class Proxy:
         #: Sockets that are no longer served, and stay open until the end.
         self._abandoned = []
         self._refusing = self._closed = False
-        self._passed = {"control": 0, "data": 0, "requests": 0}
         self.connections = 0
         self._flipped = 0
         self._carried, self._flip = dict.fromkeys(LANES, 0), None
@@ -87,8 +86,9 @@ class Proxy:
     @property
     def passed(self):
         """The bytes that have passed, by the names of `allow`."""
-        with self._lock:
-            return dict(self._passed)
+        lanes = self.carried()
+        requests = lanes["control requests"] + lanes["data requests"]
+        return {"control": lanes["control"], "data": lanes["data"], "requests": requests}
 
     @property
     def flipped(self):
@@ -307,7 +307,6 @@ class Proxy:
             return
         flow.so_far += count
         self._budget[flow.kind] -= count
-        self._passed[flow.kind] += count
         self._carried[flow.lane] += count
         if self._flip and self._carried[self._flip[0]] > self._flip[1]:
             self._flip, self._flipped = None, self._flipped + 1

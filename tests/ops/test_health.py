@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from harness import Handoff, wait_for
+from harness.channels import open_channel
 from harness.operate import Scrape, observed, page
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
@@ -59,8 +60,7 @@ def test_a_frozen_peer_leaves_a_sidecar_live(cluster):
 def test_grpc_health_follows_a_drain(cluster):
     handoff = Handoff(*cluster.pair("local", lease_ttl="5m"), 16).offered()
     sidecar = handoff.producer.sidecar
-    options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
-    with grpc.insecure_channel(f"unix:{sidecar.socket}", options) as channel:
+    with open_channel(f"unix:{sidecar.socket}") as channel:
 
         def check(service):
             request = b"\x0a" + bytes([len(service)]) + service

@@ -14,6 +14,7 @@ import pytest
 
 import kvferry
 from harness import SMALL, Handoff, wait_for
+from harness.channels import open_channel
 from harness.operate import Scrape, observed
 from harness.pki import Authority
 
@@ -162,7 +163,7 @@ def test_wrong_tls_settings_stop_the_start(cluster, ours):
 
 def test_the_peer_port_has_no_worker_or_admin_call(cluster):
     sidecar = cluster.sidecar(transport="tcp")
-    with grpc.insecure_channel(sidecar.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with open_channel(sidecar.address) as channel:
         assert channel.unary_unary("/kvferry.v1.Peer/Hello")(b"", timeout=30)
         for method in ("Worker/Attach", "Admin/Status", "Admin/Release", "Admin/Ping"):
             with pytest.raises(grpc.RpcError) as error:

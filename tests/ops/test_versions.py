@@ -8,6 +8,7 @@ import pytest
 
 import kvferry
 from harness import Handoff
+from harness.channels import open_channel
 
 
 def test_a_client_of_another_version_is_refused(cluster, monkeypatch):
@@ -24,14 +25,10 @@ def with_crc(body):
     return b"\xc5\x3e" + zlib.crc32(body).to_bytes(4, "little") + body
 
 
-def connect(sidecar):
-    return grpc.insecure_channel(sidecar.address, [("grpc.enable_http_proxy", 0)])
-
-
 def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
     version, words = b"\x08\x63", "producer's sidecar speaks 3 and the consumer's speaks 99"
     keyed = first_field(version)
-    with connect(cluster.sidecar(transport="tcp")) as channel:
+    with open_channel(cluster.sidecar(transport="tcp").address) as channel:
         for method, request in (("Renew", keyed), ("Release", keyed), ("Slots", version)):
             call = channel.unary_unary(f"/kvferry.v1.Peer/{method}")
             for sent, expected in ((with_crc(request), words), (request, "not speak version 3")):
@@ -46,7 +43,7 @@ def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
 
 def test_a_call_of_this_version_counts_only_with_its_crc(cluster):
     key = b"\x08\x03" + b"\x12\x01e" + b"\x1a\x10" + bytes(16)
-    with connect(cluster.sidecar(transport="tcp", lease_ttl="100ms")) as channel:
+    with open_channel(cluster.sidecar(transport="tcp", lease_ttl="100ms").address) as channel:
         renew = channel.unary_unary("/kvferry.v1.Peer/Renew")
         assert renew(with_crc(first_field(key)), timeout=30) == with_crc(bytes([8, 100]))
         with pytest.raises(grpc.RpcError) as error:

@@ -1,5 +1,6 @@
 """Building the stand-in, and steering the copy of it in one process."""
 
+import fcntl
 import functools
 import hashlib
 import importlib.metadata
@@ -26,16 +27,25 @@ def build():
     library = folder / "libcuda.so.1"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        flags = "-std=c++17 -O1 -shared -fPIC -Wall -Werror -Wno-unknown-pragmas -pthread"
-        # A GPU faults on a misaligned access.
-        flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing"
-        command = ["g++", *flags.split(), f"-isystem{header.locate().parent}"]
-        command += ["-Wl,-soname,libcuda.so.1", "-o", folder / "new", *SOURCES.glob("*.cpp")]
-        subprocess.run(command, check=True)
-        for alias in ("libcuda.so", "libnvidia-ml.so.1"):
-            (folder / alias).symlink_to(library.name)
-        (folder / "new").rename(library)
+        # Several of pytest's workers come here at once.
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                _compile(library, header.locate().parent)
     return folder
+
+
+def _compile(library, headers):
+    new = library.with_name("new")
+    flags = "-std=c++17 -O1 -shared -fPIC -Wall -Werror -Wno-unknown-pragmas -pthread"
+    # A GPU faults on a misaligned access.
+    flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing"
+    command = ["g++", *flags.split(), f"-isystem{headers}"]
+    command += ["-Wl,-soname,libcuda.so.1", "-o", new, *SOURCES.glob("*.cpp")]
+    subprocess.run(command, check=True)
+    for alias in ("libcuda.so", "libnvidia-ml.so.1"):
+        library.with_name(alias).symlink_to(library.name)
+    new.rename(library)
 
 
 class Control:

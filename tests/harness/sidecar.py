@@ -1,12 +1,14 @@
 """One `kvferry serve` process."""
 
 import contextlib
+import itertools
 import os
 import random
 import re
 import signal
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -14,6 +16,8 @@ import kvferry
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("TEST_KVFERRY_BINARY", ROOT / "target/release/kvferry"))
+#: Where each block of ports starts. All lie below the range from which the kernel picks.
+_PORT_BLOCKS = range(15_000, 32_000, 200)
 
 
 def wait_for(condition, what="a condition", timeout=30.0):
@@ -25,15 +29,31 @@ def wait_for(condition, what="a condition", timeout=30.0):
     return result
 
 
-def free_port():
-    """A port below the kernel's ephemeral range, so that it is still free after a restart."""
-    for port in random.SystemRandom().sample(range(15000, 32000), 100):
-        with socket.socket() as probe:
+def _own_ports():
+    """Goes round a block of ports that no other process of a test run hands out."""
+    for first in random.SystemRandom().sample(_PORT_BLOCKS, len(_PORT_BLOCKS)):
+        with socket.socket(socket.AF_UNIX) as claim:
             try:
-                probe.bind(("127.0.0.1", port))
+                # An abstract name belongs to the network namespace, as the ports do.
+                claim.bind(f"\0kvferry-test-ports-{first}")
             except OSError:
                 continue
-        return port
+            yield from itertools.cycle(range(first, first + _PORT_BLOCKS.step))
+
+
+_ports, _ports_lock = _own_ports(), threading.Lock()
+
+
+def free_port():
+    """A port that stays free while nothing listens on it, as during a restart."""
+    with _ports_lock:
+        for port in itertools.islice(_ports, _PORT_BLOCKS.step):
+            with socket.socket() as probe:
+                try:
+                    probe.bind(("127.0.0.1", port))
+                except OSError:
+                    continue
+            return port
     raise AssertionError("no free port")
 
 

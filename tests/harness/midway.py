@@ -31,10 +31,10 @@ def advance(handoff, proxy, tokens):
     return wait_for(reached, f"{tokens} tokens to land")
 
 
-def midway(cluster, producer, consumer, tokens=TOKENS):
+def midway(cluster, producer, consumer, tokens=TOKENS, **offer):
     """Starts a load and stops it with some tokens valid. Returns its handoff, future and proxy."""
     proxy = cluster.proxy(producer.sidecar)
-    handoff = Handoff(producer, consumer, tokens, address=proxy.address).offered()
+    handoff = Handoff(producer, consumer, tokens, address=proxy.address).offered(**offer)
     trickle(proxy, consumer)
     future = handoff.load()
     advance(handoff, proxy, 1)

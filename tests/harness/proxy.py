@@ -67,9 +67,11 @@ class Proxy:
         self._thread.start()
 
     def retarget(self, target):
-        """Sends new connections to another address. The present ones stay."""
-        host, port = target.rsplit(":", 1)
-        self._target = (host, int(port))
+        """Sends new connections to another address, or with None leaves them unanswered.
+
+        The present ones stay.
+        """
+        self._target = target
 
     def allow(self, *, control=None, data=None, requests=None):
         """Lets this many more bytes reach the consumer, or with ``requests`` the producer.
@@ -253,9 +255,13 @@ class Proxy:
                 self.reset()
 
     def _connect(self, near):
+        if (target := self._target) is None:
+            self._new.remove(near)
+            self._abandoned.append(near)
+            return
         try:
             first = near.recv(1, socket.MSG_PEEK)
-            far = socket.create_connection(self._target, timeout=5)
+            far = socket.create_connection(target.rsplit(":", 1), timeout=5)
         except BlockingIOError:
             return
         except OSError:

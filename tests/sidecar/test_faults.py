@@ -1,16 +1,17 @@
 """Loads that break in flight: a true prefix, no late write, and counts that return to zero."""
 
 import os
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
 
 import kvferry
 from harness import ROOT, SMALL, Handoff, fill, wait_for
+from harness.crowd import wait_heard
 from harness.midway import MANY_CHUNKS, TOKENS, midway, staged, trickle, unanswered
 from harness.routes import ROUTES, every_route, went_by
 
@@ -64,15 +65,14 @@ def test_a_frozen_producer_that_wakes_touches_no_page_and_is_used_again(cluster,
     loads_whole(producer, consumer)
 
 
-def frozen_with_writes_asked(cluster, producer, consumer, redials_to=None):
+def frozen_with_writes_asked(cluster, producer, consumer, may_redial=True):
     """Starts a load whose producer, once it is thawed, will write to the consumer's slots.
 
     A new connection that won at the thaw would lose the producer's last word on the old one.
-    ``redials_to`` keeps new ones away from it.
     """
     handoff, future, proxy = unanswered(cluster, producer, consumer)
-    if redials_to:
-        proxy.retarget(redials_to)
+    if not may_redial:
+        proxy.retarget(None)
     wait_for(lambda: proxy.held() > 100, "the producer to accept the load")
     producer.sidecar.freeze()
     proxy.open()
@@ -85,19 +85,11 @@ def inboxes(sidecar):
     return {name.parent.name for name in names if name.read_text() == "nixl-inbox\n"}
 
 
-@pytest.fixture
-def silent_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
-
-
-def test_an_abandoned_write_keeps_its_slot_from_other_loads_until_it_cannot_land(
-    cluster, silent_address
-):
+def test_an_abandoned_write_keeps_its_slot_from_other_loads_until_it_cannot_land(cluster):
     producer, consumer = cluster.pair("nixl-writes", **PATIENT)
     healthy = cluster.sidecar(transport="nixl-writes")
     healthy = cluster.attach(healthy, "kv_producer", num_blocks=2048)
-    handoff, future, _ = frozen_with_writes_asked(cluster, producer, consumer, silent_address)
+    handoff, future, _ = frozen_with_writes_asked(cluster, producer, consumer, may_redial=False)
     consumer.cancel(handoff.request_id)
     assert future.result(30).status == "cancelled"
     assert wait_for(lambda: consumer.sidecar.busy().keys() == {"slots_quarantined"})
@@ -140,6 +132,8 @@ def test_nothing_is_written_to_an_inbox_until_its_consumer_says_that_it_is_still
     handoff = Handoff(producer, consumer, 16, address=proxy.address).offered(ready_tokens=0)
     future = handoff.load()
     wait_for(lambda: "chose a transport" in consumer.sidecar.log())
+    # The start of a new connection would be taken for the request.
+    proxy.retarget(None)
     proxy.allow(requests=0)
     producer.extend(handoff.request_id, handoff.source, 16)
     # Lets through the request for the only write, and nothing after it.
@@ -147,6 +141,7 @@ def test_nothing_is_written_to_an_inbox_until_its_consumer_says_that_it_is_still
     outcome = future.result(30)
     assert (outcome.reason, outcome.valid_tokens) == ("stalled", 0)
     assert "the consumer was silent" in outcome.message
+    proxy.retarget(producer.address)
     proxy.open()
     cluster.wait_idle()
 
@@ -155,15 +150,16 @@ def test_nothing_is_written_to_an_inbox_until_its_consumer_says_that_it_is_still
 def test_a_producer_outlives_consumers_that_die_in_any_state(cluster, route):
     producer, consumer = cluster.pair(route, **PATIENT)
     for frozen in (producer, consumer, None):
-        handoff, future, proxy = midway(cluster, producer, consumer)
+        # With neither end frozen, only the lack of the last block keeps the load from finishing.
+        offer = {} if frozen else {"ready_tokens": TOKENS - SMALL.block_tokens}
+        handoff, future, proxy = midway(cluster, producer, consumer, **offer)
         if frozen:
             frozen.sidecar.freeze()
         proxy.open()
         consumer.sidecar.restart()
         producer.sidecar.thaw()
-        future.result(30)
-        # With neither end frozen, the load races the kill and may win.
-        assert handoff.released() in (["released"] if frozen else ["released", "loaded"])
+        assert future.result(30).reason == "sidecar_lost"
+        assert handoff.released() == "released"
         attached_again(consumer)
         cluster.wait_idle()
     loads_whole(producer, consumer)
@@ -218,7 +214,46 @@ def test_blocks_refilled_as_soon_as_they_are_released_never_reach_a_load(cluster
 
 
 @pytest.mark.parametrize("route", ["local", *ROUTES])
+@pytest.mark.parametrize(
+    ("first", "cause", "status", "reason"),
+    [
+        ("release", "released", "recompute", "lease_gone"),
+        ("cancel", "released", "cancelled", None),
+        ("expiry", "expired", "recompute", "lease_gone"),
+        ("completion", "loaded", "loaded", None),
+    ],
+)
+def test_the_first_end_of_a_handoff_decides_and_later_ones_change_nothing(
+    cluster, route, first, cause, status, reason
+):
+    flags = {"lease_ttl": "300ms", "lease_max_age": "500ms"} if first == "expiry" else {}
+    producer, consumer = cluster.pair(route, **PATIENT | flags)
+    handoff = Handoff(producer, consumer, 4000).offer(ready_tokens=2048)
+    future = handoff.load()
+    wait_for(lambda: handoff.progress() or future.done(), "some tokens to land")
+    ends = {
+        "release": lambda: producer.release(handoff.ticket),
+        "cancel": lambda: consumer.cancel(handoff.request_id),
+        "expiry": lambda: None,
+        "completion": lambda: producer.extend(handoff.request_id, handoff.source, handoff.tokens),
+    }
+    ends.pop(first)()
+    assert handoff.released() == cause
+    fill(producer, SMALL.layers, handoff.source, seed=0)
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason) == (status, reason)
+    handoff.check(outcome.valid_tokens)
+    handoff.write_canary()
+    for end in ends.values():
+        end()
+    wait_heard(producer, consumer)
+    cluster.wait_idle()
+    assert handoff.canary_lives() and producer.poll_released() == []
+
+
+@pytest.mark.parametrize("route", ["local", *ROUTES])
 def test_release_cancel_expiry_and_completion_race_to_exactly_one_end(cluster, route):
+    """The test above says what each winner gives. This one checks what holds whichever wins."""
     producer, consumer = cluster.pair(route, **MANY_CHUNKS, lease_ttl="300ms", lease_max_age="20ms")
     for turn in range(45):
         handoff = Handoff(producer, consumer, 400 * (1 + turn % 15)).offer()
@@ -229,11 +264,13 @@ def test_release_cancel_expiry_and_completion_race_to_exactly_one_end(cluster, r
             producer.release(handoff.ticket)
         elif turn % 3 == 1:
             consumer.cancel(handoff.request_id)
-        handoff.released()
+        cause = handoff.released()
         fill(producer, SMALL.layers, handoff.source, seed=0)
         outcome = future.result(30)
-        # Which end comes first is the race under test.
-        assert outcome.reason in (None, "lease_gone")
+        was_cancelled = turn % 3 == 1 and outcome.status == "cancelled"
+        is_whole = outcome.valid_tokens == handoff.tokens
+        assert outcome.reason == (None if is_whole or was_cancelled else "lease_gone"), outcome
+        assert is_whole or cause != "loaded", outcome
         handoff.check(outcome.valid_tokens)
         handoff.write_canary()
         cluster.wait_idle()
@@ -253,19 +290,23 @@ def test_cancel_gives_one_outcome_in_every_phase(cluster, route, phase, producer
         handoff = Handoff(producer, consumer, 100, address=proxy.address)
         future = handoff.load()
         wait_for(lambda: proxy.passed["control"])
-    {"alive": lambda: None, "frozen": producer.sidecar.freeze, "dead": producer.sidecar.kill}[
-        producer_is
-    ]()
+    if producer_is == "frozen":
+        producer.sidecar.freeze()
+    elif producer_is == "dead":
+        # Its host goes with it, so no news of the death can overtake the cancel.
+        proxy.retarget(None)
+        proxy.silence()
+        producer.sidecar.kill()
     assert not future.cancel()
     consumer.cancel(handoff.request_id)
     outcome = future.result(30)
-    # The news of a dead producer races the cancel.
-    lost = (producer_is, outcome.status, outcome.reason) == ("dead", "recompute", "peer_lost")
-    assert outcome.status == "cancelled" or lost, outcome
+    assert outcome.status == "cancelled", outcome
     handoff.check(outcome.valid_tokens)
     handoff.write_canary()
-    proxy.open()
-    if producer_is != "dead":
+    if producer_is == "dead":
+        proxy.refuse()
+    else:
+        proxy.open()
         producer.sidecar.thaw()
         if phase == "before the offer":
             handoff.offer()
@@ -275,19 +316,45 @@ def test_cancel_gives_one_outcome_in_every_phase(cluster, route, phase, producer
 
 
 @every_route
+def test_a_cancel_after_the_news_of_a_dead_producer_changes_nothing(cluster, route):
+    producer, consumer = cluster.pair(route, **PATIENT)
+    handoff, future, proxy = midway(cluster, producer, consumer)
+    producer.sidecar.kill()
+    proxy.open()
+    wait_for(lambda: handoff.progress() is None, "the sidecar to end the load")
+    consumer.cancel(handoff.request_id)
+    outcome = future.result(30)
+    assert (outcome.status, outcome.reason) == ("recompute", "peer_lost")
+    handoff.check(outcome.valid_tokens)
+    handoff.write_canary()
+    wait_heard(consumer)
+    cluster.wait_idle()
+    assert handoff.canary_lives()
+
+
+@every_route
 def test_decode_loads_from_each_of_twenty_restarts_on_one_address(cluster, route):
     producer, consumer = cluster.pair(route, **MANY_CHUNKS)
-    descriptors = []
-    for _ in range(20):
+    descriptors, tokens = [], 8000
+    for kill_falls in islice(cycle(["as the load starts", "in the load", "after the load"]), 20):
         loads_whole(producer, consumer)
         descriptors.append(len(os.listdir(f"/proc/{consumer.sidecar.pid}/fd")))
-        handoff = Handoff(producer, consumer, 8000).offer()
+        finishes = kill_falls == "after the load"
+        ready = tokens if finishes else tokens - SMALL.block_tokens
+        handoff = Handoff(producer, consumer, tokens).offer(ready_tokens=ready)
         future = handoff.load()
+        if finishes:
+            handoff.check_loaded(future)
+        elif kill_falls == "in the load":
+            wait_for(handoff.progress, "some tokens to land")
         producer.sidecar.restart()
-        handoff.check(future.result(60).valid_tokens)
+        if not finishes:
+            outcome = future.result(60)
+            assert outcome.status == "recompute"
+            handoff.check(outcome.valid_tokens)
+            assert handoff.released() == "sidecar_lost"
         attached_again(producer)
-        # The kill is not timed, so that it falls before, in and after the load.
-        assert handoff.released() in ("loaded", "sidecar_lost")
+        assert producer.poll_released() == []
     assert min(descriptors[-5:]) <= max(descriptors[:5]) + 2
     cluster.wait_idle()
 

@@ -169,9 +169,13 @@ def test_a_dead_source_is_not_asked_at_every_request_and_is_found_when_it_is_bac
     proxy.refuse()
     outcome = asker.fetch(token_ids, named)
     assert outcome.valid_tokens == 0 and outcome.reason == "peer_unreachable"
-    before = proxy.connections
-    assert not any(asker.lookup(token_ids, named) for _ in range(200))
-    assert proxy.connections - before < 20
+    tries = 0
+    for _ in range(200):
+        before = proxy.connections
+        assert not asker.lookup(token_ids, named)
+        tries += proxy.connections > before
+    # Rests double, so even a minute of lookups has fewer.
+    assert tries < 10
     proxy.open()
     asker.sees(token_ids, named)
 

@@ -12,6 +12,8 @@ from harness.crowd import TINY, Crowd, wait_heard, wait_released
 from harness.midway import acquainted
 from harness.routes import every_route
 
+pytestmark = pytest.mark.alone
+
 LOADS_WITH_ONE_PEER = 16_384
 
 

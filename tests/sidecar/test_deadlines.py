@@ -8,6 +8,8 @@ from harness import Handoff, wait_for
 from harness.midway import MANY_CHUNKS, midway
 from harness.routes import every_route
 
+pytestmark = pytest.mark.alone
+
 STALL = 2
 OPTIONS = {**MANY_CHUNKS, "stall_timeout": f"{STALL}s", "lease_ttl": "120s"}
 

@@ -45,6 +45,7 @@ def test_a_reset_of_every_connection_costs_only_what_was_in_flight(cluster, rout
     assert handoff.canary_lives()
 
 
+@pytest.mark.alone
 @every_route
 @pytest.mark.parametrize("fault", ["silence", "reset"])
 def test_loads_are_prompt_after_every_idle_connection_died(cluster, route, fault):
@@ -112,6 +113,7 @@ def test_a_host_that_takes_a_vanished_ones_address_is_used_at_once(cluster, rout
     cluster.wait_idle()
 
 
+@pytest.mark.alone
 @every_route
 @pytest.mark.parametrize("dead", ["refusing", "silent", "not allowed"])
 def test_tickets_full_of_dead_addresses_do_not_touch_honest_loads(cluster, route, dead):
@@ -143,6 +145,7 @@ def test_tickets_full_of_dead_addresses_do_not_touch_honest_loads(cluster, route
     cluster.wait_idle()
 
 
+@pytest.mark.alone
 @every_route
 def test_waiting_for_a_slot_is_not_silence(cluster, route):
     """Four sidecars load from each other, and both ends of each load need a slot to reshape."""

@@ -9,7 +9,7 @@ import pytest
 
 import kvferry
 from harness import SMALL, Handoff, Proxy, fill, wait_for
-from harness.midway import MANY_CHUNKS, TOKENS, acquainted, advance, midway
+from harness.midway import MANY_CHUNKS, TOKENS, acquainted, advance, midway, trickle
 from harness.routes import every_route, went_by
 
 BREAKS = {"reset": Proxy.reset, "closed": Proxy.cut, "silent": Proxy.silence}
@@ -46,6 +46,11 @@ def test_a_load_outlives_one_kind_of_connection_while_the_other_works(cluster, k
     cluster.wait_idle()
 
 
+def wait_reconnected(proxy, consumer):
+    before = proxy.passed["control"]
+    wait_for(lambda: proxy.passed["control"] > before or trickle(proxy, consumer), "a connection")
+
+
 @every_route
 def test_a_load_outlives_one_reset_after_another(cluster, route):
     handoff, future, proxy = midway(cluster, *cluster.pair(route, **LASTING))
@@ -53,11 +58,14 @@ def test_a_load_outlives_one_reset_after_another(cluster, route):
     for _ in range(6):
         valid = advance(handoff, proxy, valid + 1)
         assert proxy.reset()
+        # NIXL's transfers go on without a connection, so progress does not show that one is back.
+        wait_reconnected(proxy, handoff.consumer)
     proxy.open()
     handoff.check_loaded(future)
     cluster.wait_idle()
 
 
+@pytest.mark.alone
 @every_route
 def test_loads_are_prompt_after_idle_connections_went_silent(cluster, route):
     producer, consumer = cluster.pair(route, **LASTING)

@@ -3,7 +3,8 @@
 import contextlib
 import time
 
-from compare.delay import Delay
+from benchmarks.compare.delay import Delay
+
 from harness import free_port, wait_for
 from harness.reuse import Engine, prompt
 

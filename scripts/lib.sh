@@ -3,6 +3,9 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [ -d "$HOME/.cargo/bin" ] && PATH="$PATH:$HOME/.cargo/bin"
 
+# The versions of SGLang to set up and test, newest first.
+read -ra sglangs <<<"${TEST_SGLANG_VERSIONS:-1.0.1 0.5.23 0.5.21}"
+
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 

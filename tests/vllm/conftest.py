@@ -14,7 +14,7 @@ from rig.fleet import Smol
 pytest.register_assert_rewrite("rig.pair", "rig.reusing")
 
 #: The files with real engines or schedulers that `scripts/test --vllm --quick` runs.
-QUICK = {"test_engines_handoff.py"}
+QUICK = {"test_engines_handoff.py", "test_engines_reuse.py", "test_schedulers.py"}
 
 
 def pytest_configure(config):

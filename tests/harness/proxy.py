@@ -34,6 +34,12 @@ class _Flow:
     blocked: bool = False
 
 
+def _abort(ends):
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        end.close()
+
+
 class Proxy:
     """Put ``address`` in a ticket in place of ``target``.
 
@@ -159,9 +165,7 @@ class Proxy:
             count = sum(
                 flow.kind in ([kind] if kind else ["control", "data"]) for flow in self._flows
             )
-            for end in self._take_all(kind):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                end.close()
+            _abort(self._take_all(kind))
             return count
 
     def silence(self, kind=None):
@@ -172,10 +176,11 @@ class Proxy:
             self._abandoned += self._take_all(kind)
 
     def refuse(self):
-        """Resets every connection, and each new one as it arrives, until `open`."""
+        """Resets every connection, silent ones too, and each new one until `open`."""
         with self._changing():
             self._refusing = True
-            self.reset()
+            _abort([*self._take_all(), *self._abandoned])
+            self._abandoned = []
 
     def close(self):
         with self._changing():

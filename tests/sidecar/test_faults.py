@@ -12,7 +12,7 @@ import pytest
 import kvferry
 from harness import ROOT, SMALL, Handoff, fill, wait_for
 from harness.crowd import wait_heard
-from harness.midway import MANY_CHUNKS, TOKENS, midway, staged, trickle, unanswered
+from harness.midway import MANY_CHUNKS, TOKENS, acquainted, midway, staged, trickle
 from harness.routes import ROUTES, every_route, went_by
 
 PATIENT = {**MANY_CHUNKS, "stall_timeout": "60s", "lease_ttl": "120s"}
@@ -70,13 +70,25 @@ def frozen_with_writes_asked(cluster, producer, consumer, may_redial=True):
 
     A new connection that won at the thaw would lose the producer's last word on the old one.
     """
-    handoff, future, proxy = unanswered(cluster, producer, consumer)
+    proxy = acquainted(cluster, producer, consumer)
     if not may_redial:
         proxy.retarget(None)
-    wait_for(lambda: proxy.held() > 100, "the producer to accept the load")
+    handoff = Handoff(producer, consumer, TOKENS, address=proxy.address).offered(ready_tokens=16)
+    future = handoff.load()
+
+    def slots():
+        return consumer.sidecar.status()["slots_in_use"]
+
+    # The writes that are asked for along with the open may be declined, which frees their slots.
+    wait_for(lambda: handoff.progress() == 16 and not slots(), "the first block")
+    proxy.allow(control=0)
+    producer.extend(handoff.request_id, handoff.source, TOKENS, extra=bytes(1000))
+    wait_for(lambda: proxy.held() > 1000, "the news of the rest to be on its way")
     producer.sidecar.freeze()
+    # A slot is taken before its write is asked for, in a message of over 200 bytes.
+    asked = proxy.passed["requests"] + 8 * 200
     proxy.open()
-    wait_for(lambda: consumer.sidecar.status()["slots_in_use"] == 8, "writes to be asked for")
+    wait_for(lambda: slots() == 8 and proxy.passed["requests"] > asked, "writes to be asked for")
     return handoff, future, proxy
 
 

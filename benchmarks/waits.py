@@ -125,7 +125,7 @@ def crowd(
 
     def start(place: int) -> None:
         name, ids = next(names), list(range(place * blocks, (place + 1) * blocks))
-        ticket = kvferry.new_ticket("kv_producer", [producer.address], len(tokens))
+        ticket = kvferry.new_ticket("crowd-kv_producer", [producer.address], len(tokens))
         producer.offer(name, ticket, ids, tokens)
         load = consumer.load(name, ticket, ids, tokens)
         load.add_done_callback(lambda load: ended.put((place, load.result())))

@@ -25,8 +25,8 @@ use tokio::{
 use crate::transport::Hardware;
 
 const FIRST_BYTE: u8 = b'h';
-/// These three are `tcp`'s, with checksums and eight data threads.
-const CHUNK_BYTES: u64 = 2 << 20;
+/// These three are `tcp`'s, with checksums and four data threads.
+const CHUNK_BYTES: u64 = 4 << 20;
 const SEGMENT_BYTES: u64 = 256 << 10;
 const CONNECTIONS: usize = 32;
 

@@ -88,8 +88,8 @@ async fn answer(
         Some(slot) => Ok(slot.clone() as Arc<dyn Holder>),
         None => stream.loan.enter().map(|pages| pages as _),
     };
-    // What goes before the next span: the header, or the last segment's checksum.
-    let mut head = framing::header(*secret, fetch).to_vec();
+    // It goes with the first span.
+    let mut head = &mut framing::header(*secret, fetch)[..];
     let mut hasher = Hasher::new();
     for span in framing::spans(*secret, fetch, slot.as_ref().map(|_| piece_bytes)) {
         let runs = match &slot {
@@ -101,25 +101,22 @@ async fn answer(
                 vec![span.within(slot.run(span.piece.end - span.piece.start)?)]
             }
         };
-        let frame = Frame {
-            head: &mut head,
-            body: Cursor::new(&runs),
-            tail: &mut [],
-            body_bytes: span.bytes(),
-            has_more: fetch.checksum || span.range.end < fetch.range.end,
-        };
-        holding(slot.as_deref(), connection.pump(Interest::WRITABLE, frame, enter, |_| ())).await?;
-        head.clear();
-        // The kernel's copy has just brought the span into the cache. Summing it first would make
-        // the sum wait for memory, which it does less well.
+        // Summed first, a segment goes with its checksum in one call, and the kernel finds it cached.
         if fetch.checksum {
             enter()?.memory().hash(&runs, &mut hasher)?;
         }
-        if let Some(seed) = span.seed {
-            head.extend((mem::take(&mut hasher).finalize() ^ seed).to_le_bytes());
-        }
+        let mut tail =
+            span.seed.map(|seed| (mem::take(&mut hasher).finalize() ^ seed).to_le_bytes());
+        let frame = Frame {
+            head: mem::take(&mut head),
+            body: Cursor::new(&runs),
+            tail: tail.as_mut().map_or(&mut [], |tail| tail),
+            body_bytes: span.bytes(),
+            has_more: span.range.end < fetch.range.end,
+        };
+        holding(slot.as_deref(), connection.pump(Interest::WRITABLE, frame, enter, |_| ())).await?;
     }
-    holding(slot.as_deref(), connection.write(&head)).await
+    Ok(())
 }
 
 /// Waiting for a slot is not silence, so the consumer is kept informed.

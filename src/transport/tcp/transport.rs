@@ -28,11 +28,11 @@ use crate::{
     },
 };
 
-/// One thread streams about 25 Gb/s, so the largest chunk is 670 microseconds of data, against a
-/// round trip of some 50 in a data centre.
-const HOST_CHUNKS: RangeInclusive<u64> = 512 << 10..=2 << 20;
+/// One thread streams about 25 Gb/s, so the largest chunk is 1.3 milliseconds of data, against a
+/// round trip of some 50 microseconds in a data centre.
+const HOST_CHUNKS: RangeInclusive<u64> = 512 << 10..=4 << 20;
 /// While one connection waits out its round trip or the kernel's pacing, the thread has others.
-const CONNECTIONS_PER_THREAD: usize = 4;
+const CONNECTIONS_PER_THREAD: usize = 8;
 /// At 25 Gb/s each, twice what fills a 400 Gb/s link.
 const USUAL_CONNECTIONS: usize = 32;
 /// A long link gets more of them, since Linux lets each have 4 MiB in flight by default.

@@ -18,6 +18,10 @@ const SLOW: f64 = 0.5;
 /// A stream is cut into about this many chunks, as far as its path allows, so that its stages overlap.
 const CHUNKS_PER_STREAM: u64 = 16;
 
+/// What is left of a stream is cut into at least this many chunks for each of its paths. More would
+/// crowd a slow link with connections, which then lose packets.
+const LAST_CHUNKS: u64 = 8;
+
 /// The stream whose next range wants a path.
 pub struct Demand {
     /// Of the whole stream.
@@ -59,7 +63,6 @@ pub fn choose(cx: &Context, paths: &[&Path], demand: &Demand) -> Option<(PathId,
     let small_places = if demand.bytes <= URGENT_BYTES { 2 * SMALL_PLACES } else { SMALL_PLACES };
     let is_shared = usable.len() > 1;
     let best_rate = usable.iter().filter_map(|path| path.controller.rate()).fold(1.0, f64::max);
-    let places: usize = usable.iter().filter_map(|path| Some(path.traits()?.depth.start())).sum();
     // The time in which some path could do all the rest alone.
     let alone = usable.iter().map(|path| path.controller.time_for(backlog, best_rate));
     let alone = alone.fold(f64::INFINITY, f64::min);
@@ -69,7 +72,7 @@ pub fn choose(cx: &Context, paths: &[&Path], demand: &Demand) -> Option<(PathId,
         let (mut chunk, smallest) = chunk_bytes(path.traits()?, demand);
         if is_shared {
             // Chunks shrink towards the end of a stream, so that its paths finish together.
-            chunk = chunk.min(backlog / places as u64).max(smallest);
+            chunk = chunk.min(backlog / (LAST_CHUNKS * usable.len() as u64)).max(smallest);
         }
         let speed = controller.rate().map_or(1.0, |rate| rate / best_rate);
         let mut part = (HEADROOM * speed).min(1.0);

@@ -92,6 +92,11 @@ def frozen_with_writes_asked(cluster, producer, consumer, may_redial=True):
     return handoff, future, proxy
 
 
+def ports_of(sidecar):
+    listeners = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return {line.split()[3] for line in listeners if f"pid={sidecar.pid}," in line}
+
+
 def inboxes(sidecar):
     names = Path(f"/proc/{sidecar.pid}/task").glob("*/comm")
     return {name.parent.name for name in names if name.read_text() == "nixl-inbox\n"}
@@ -122,8 +127,11 @@ def test_a_silent_producer_is_shut_out_and_its_slots_come_back(cluster, then):
         "nixl-writes", **MANY_CHUNKS, stall_timeout="3s", lease_ttl="120s"
     )
     handoff, future, _ = frozen_with_writes_asked(cluster, producer, consumer)
+    with_inbox = ports_of(consumer.sidecar)
     assert future.result(30).reason == "stalled"
     consumer.sidecar.wait_idle()
+    # The inbox would also close later, with its peer, but no slot may be free before it has.
+    assert ports_of(consumer.sidecar) < with_inbox
     wait_for(lambda: not inboxes(consumer.sidecar), "the inbox to close")
     handoff.write_canary()
     getattr(producer.sidecar, then)()

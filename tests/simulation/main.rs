@@ -62,7 +62,7 @@ const MUST_BE_SEEN: [&str; 39] = [
 ];
 
 /// In these, a range is damaged four times, though a sound path is there or has just come back.
-const RARE_SEEDS: [u64; 4] = [23620, 36306, 36927, 96809];
+const RARE_SEEDS: [u64; 4] = [42893, 44664, 63937, 78030];
 
 fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|value| value.parse().expect("a whole number"))

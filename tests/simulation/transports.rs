@@ -59,6 +59,8 @@ pub struct Receiving {
     /// What it may still write to.
     unwritten: Range<u64>,
     meter: Arc<Meter>,
+    /// The checksum of the producer's slot, as it was when it was read.
+    read: Option<u32>,
     expected: Option<(u64, SlotId)>,
     /// Whether a fence has begun. It is removed once it is also fenced and forgotten.
     is_stopped: bool,
@@ -193,6 +195,7 @@ impl World {
             fetch,
             plan,
             meter,
+            read: None,
             expected: None,
             is_stopped: false,
             can_write: true,
@@ -284,6 +287,8 @@ impl World {
             ReceiveStep::Read(theirs) => self.read(at, &one, theirs),
             ReceiveStep::Receive => self.request_stream(at, one),
             ReceiveStep::Scatter { checksum: theirs } => {
+                // Pulls have no checksum on RDMA, so they must not depend on one for this.
+                assert!(one.read.is_none_or(|read| read == theirs), "a reused slot is scattered");
                 let bytes = consumer.slots.bytes[consumer.slots.of(id).0 as usize].clone();
                 let time = self.clock.now + self.clock.draw(0..3);
                 self.clock.at_sidecar(time, consumer.id, move |world| {
@@ -352,6 +357,9 @@ impl World {
         self.clock.at(arrival, move |world| {
             let source = &world.producers[link.producer];
             let mut bytes = source.slots.bytes.get(theirs.0 as usize).cloned().unwrap_or_default();
+            if let Some(one) = world.consumers[at].fetches.get_mut(&id) {
+                one.read = Some(checksum(&bytes, one.secret, &one.fetch));
+            }
             // A fabric sends again by itself, so silence only delays a read.
             let works = source.id == producer && world.fate(link, breaks) != Some(Break::Reset);
             let arrival = world.transmit(link, &mut bytes);

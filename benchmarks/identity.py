@@ -26,7 +26,7 @@ from typing import Any
 
 import torch
 
-from kvferry import checkpoint
+from kvferry.client import checkpoint
 from kvferry.weights import Weights
 
 FILE_BYTES = 4_300_000_000

@@ -31,7 +31,7 @@ FORKS = 20
 QUIET_SECONDS = 5
 #: Each contender's class, and the library that only it needs.
 CONTENDERS = {
-    "kvferry": ("kvferry.stream", "Stream", "h2.connection"),
+    "kvferry": ("kvferry.client.stream", "Stream", "h2.connection"),
     "grpcio": ("compare.grpcio_stream", "GrpcioStream", "grpc"),
 }
 # A sidecar answers a lookup for an unknown engine at once.
@@ -166,7 +166,7 @@ def main() -> None:
     with ExitStack() as stack:
         racers = []
         for name in CONTENDERS:
-            with mock.patch("kvferry.link.Stream", stream_class(name)):
+            with mock.patch("kvferry.client.link.Stream", stream_class(name)):
                 pair = tiny_cells(stack, BURST * BLOCK_TOKENS)
             stream = stack.enter_context(contextlib.closing(open_stream(name, pair.sockets[0])))
             racers.append((name, pair, stream, defaultdict[str, list[float]](list)))

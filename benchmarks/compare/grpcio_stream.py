@@ -1,4 +1,4 @@
-"""What `kvferry.stream.Stream` would be on grpcio, so that the two can be raced under a rank."""
+"""What the client's `Stream` would be on grpcio, so that the two can be raced under a rank."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from kvferry.stream import Later, Piece
+from kvferry.client.stream import Later, Piece
 
 
 def open_channel(path: str) -> grpc.Channel:

@@ -1,17 +1,17 @@
 """The client of the kvferry sidecar, which moves KV-cache pages from prefill to decode engines."""
 
 from kvferry import params
-from kvferry.admin import status
-from kvferry.errors import Error
-from kvferry.events import BYPASS_REMOTE_PREFILL, EventBatch, Events, subscribe
-from kvferry.finder import Finder, Found
-from kvferry.layout import Group, Layer, Layout, Part, PoolLayout
-from kvferry.outcome import Outcome, Released
-from kvferry.pool import HostRegion
-from kvferry.rank import Rank, attach
-from kvferry.source import Source, new_source
-from kvferry.ticket import Ticket, new_ticket
-from kvferry.tokens import Digest, Tokens
+from kvferry.client.admin import status
+from kvferry.client.errors import Error
+from kvferry.client.events import BYPASS_REMOTE_PREFILL, EventBatch, Events, subscribe
+from kvferry.client.finder import Finder, Found
+from kvferry.client.layout import Group, Layer, Layout, Part, PoolLayout
+from kvferry.client.outcome import Outcome, Released
+from kvferry.client.pool import HostRegion
+from kvferry.client.rank import Rank, attach
+from kvferry.client.source import Source, new_source
+from kvferry.client.ticket import Ticket, new_ticket
+from kvferry.client.tokens import Digest, Tokens
 
 __all__ = [
     "BYPASS_REMOTE_PREFILL",

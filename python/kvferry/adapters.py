@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvferry import checkpoint
-from kvferry.errors import Error
-from kvferry.events import Events
+from kvferry.client import checkpoint
+from kvferry.client.errors import Error
+from kvferry.client.events import Events
 
 _TCP = re.compile(r"(tcp://.+:)([0-9]{1,5})")
 _MAX_PATH_BYTES = 107

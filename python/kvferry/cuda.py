@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from kvferry import libcuda, rank, vmm
-from kvferry.admin import SocketPath
-from kvferry.errors import Error
-from kvferry.layout import Layer, Layout, Part
+from kvferry.client import libcuda, rank, vmm
+from kvferry.client.admin import SocketPath
+from kvferry.client.errors import Error
+from kvferry.client.layout import Layer, Layout, Part
 from kvferry.v1 import worker_pb2
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from kvferry import checkpoint
+from kvferry.client import checkpoint
 
 if TYPE_CHECKING:
     from kvferry.weights import Reading

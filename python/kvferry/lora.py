@@ -7,8 +7,8 @@ import hashlib
 import json
 import os
 
-from kvferry import checkpoint
-from kvferry.errors import Error
+from kvferry.client import checkpoint
+from kvferry.client.errors import Error
 from kvferry.identity import fields_of
 
 _CONFIG = "adapter_config.json"

@@ -11,10 +11,10 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar, overload
 
-from kvferry import dispatch
-from kvferry.admin import SocketPath, call
-from kvferry.events import BYPASS_REMOTE_PREFILL
-from kvferry.ticket import Ticket, encode_ticket
+from kvferry.client import dispatch
+from kvferry.client.admin import SocketPath, call
+from kvferry.client.events import BYPASS_REMOTE_PREFILL
+from kvferry.client.ticket import Ticket, encode_ticket
 from kvferry.v1 import worker_pb2
 
 __all__ = [

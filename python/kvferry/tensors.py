@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from kvferry.client.errors import Error
+from kvferry.client.pool import HostRegion, Region
 from kvferry.cuda import cuda_regions
-from kvferry.errors import Error
-from kvferry.pool import HostRegion, Region
 
 # A storage moves in pieces of this size, so that the move needs no more memory than that.
 _PIECE_BYTES = 64 << 20

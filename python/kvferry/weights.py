@@ -16,8 +16,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from kvferry import checkpoint
-from kvferry.checkpoint import Digests
+from kvferry.client import checkpoint
+from kvferry.client.checkpoint import Digests
 
 
 @dataclass(frozen=True)

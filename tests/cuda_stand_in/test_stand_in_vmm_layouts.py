@@ -7,8 +7,8 @@ from cuda_stand_in.rig import Rig
 from gpu.vmm import Chunked
 from harness import SMALL
 from kvferry import Layout
+from kvferry.client.pool import Pool
 from kvferry.cuda import CudaRegion
-from kvferry.pool import Pool
 from sidecar import test_layouts as on_host
 
 # So that no region starts where a chunk does.

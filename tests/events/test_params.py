@@ -8,7 +8,8 @@ import pytest
 
 import kvferry
 from harness import Handoff
-from kvferry import dispatch, params
+from kvferry import params
+from kvferry.client import dispatch
 
 BYPASS = ["something-else", kvferry.BYPASS_REMOTE_PREFILL]
 TICKET = kvferry.new_ticket("prefill", ["127.0.0.1:1"], 40) | {"theirs": {"kept": 1}}

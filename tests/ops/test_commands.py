@@ -9,8 +9,8 @@ import pytest
 from harness import BINARY, Handoff, free_port, operate
 from harness.operate import kvferry
 from harness.pki import Authority
-from kvferry.ticket import new_ticket
-from kvferry.tokens import Tokens
+from kvferry.client.ticket import new_ticket
+from kvferry.client.tokens import Tokens
 
 
 def test_watch_follows_a_sidecar_through_a_restart_and_ends_with_its_reader(cluster):

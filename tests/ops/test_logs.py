@@ -13,7 +13,7 @@ import pytest
 
 from harness import Handoff, free_port, wait_for
 from harness.operate import Scrape, observed
-from kvferry.tokens import Tokens
+from kvferry.client.tokens import Tokens
 
 FORGERY = 'x"}\n2030-01-01T00:00:00Z ERROR forged\r\x1b[2J\u2028'
 

@@ -12,7 +12,7 @@ from harness.channels import open_channel
 
 
 def test_a_client_of_another_version_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr("kvferry.link._VERSION", 99)
+    monkeypatch.setattr("kvferry.client.link._VERSION", 99)
     with pytest.raises(kvferry.Error, match=r"version .* client speaks 99 .* sidecar speaks 1"):
         cluster.attach(cluster.sidecar(transport="tcp"), "kv_producer")
 

@@ -139,7 +139,7 @@ def test_a_bad_identity_is_refused_and_changes_nothing(cluster, model, settings,
 
 
 def test_the_sidecar_has_the_same_bounds(cluster, monkeypatch):
-    monkeypatch.setattr("kvferry.rank.read_identity", lambda _, settings: settings)
+    monkeypatch.setattr("kvferry.client.rank.read_identity", lambda _, settings: settings)
     sidecar = cluster.sidecar(transport="tcp")
     for options, words in (
         ({"model": ""}, "model must name the weights"),
@@ -152,7 +152,7 @@ def test_the_sidecar_has_the_same_bounds(cluster, monkeypatch):
 
 
 def test_a_sidecar_that_ignores_settings_is_refused(cluster, monkeypatch):
-    receive = kvferry.stream.Stream.receive
+    receive = kvferry.client.stream.Stream.receive
 
     def without_identity(*arguments):
         message = pb.SidecarMessage.FromString(receive(*arguments))
@@ -160,7 +160,7 @@ def test_a_sidecar_that_ignores_settings_is_refused(cluster, monkeypatch):
         return message.SerializeToString()
 
     sidecar = cluster.sidecar(transport="tcp")
-    monkeypatch.setattr(kvferry.stream.Stream, "receive", without_identity)
+    monkeypatch.setattr(kvferry.client.stream.Stream, "receive", without_identity)
     with pytest.raises(kvferry.Error, match=r"too old .*; upgrade it"):
         cluster.attach(sidecar, "kv_producer", settings=PLAIN)
     # A status comes on the same kind of stream.

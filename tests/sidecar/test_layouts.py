@@ -9,7 +9,7 @@ import pytest
 import kvferry
 from harness import CANARY, Cluster, scattered, wait_for
 from harness.routes import ROUTES, every_route
-from kvferry.layout import ORDERS
+from kvferry.client.layout import ORDERS
 
 LAYERS, CELL, BLOCKS = 4, 24, 96
 

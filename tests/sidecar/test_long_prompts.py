@@ -15,7 +15,7 @@ import kvferry
 from harness import Cluster, Handoff
 from harness.reuse import PATIENT, Engine, prompt
 from harness.sidecar import wait_for
-from kvferry.message import Message
+from kvferry.client.message import Message
 from kvferry.v1 import worker_pb2 as pb
 
 LONG = 40_000

@@ -12,7 +12,8 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from harness import free_port, wait_for
-from kvferry import dispatch, params, tensors
+from kvferry import params, tensors
+from kvferry.client import dispatch
 from kvferry.vllm import settings
 from kvferry.vllm.scheduler import media
 

@@ -7,7 +7,7 @@ from rig.engine import TO_PREFILL
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
-from kvferry import dispatch
+from kvferry.client import dispatch
 from kvferry.vllm.commands import Extend, Load, Offer, Release
 from kvferry.vllm.front_end import ROUTERS_ID as PASSED_ON
 from kvferry.vllm.groups import CacheGroup, Caches

@@ -9,7 +9,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
 import kvferry
-from kvferry.ticket import ticket_id, ticket_tokens
+from kvferry.client.ticket import ticket_id, ticket_tokens
 from kvferry.vllm.commands import Cancel, Hold, Load, Offer, Reject, Release
 from kvferry.vllm.groups import CacheGroup, Caches
 from kvferry.vllm.scheduler.consumer import Consumer

@@ -11,7 +11,8 @@ from rig import tiny
 from safetensors.torch import load_file, save_file
 
 import kvferry
-from kvferry import adapters, checkpoint, lora
+from kvferry import adapters, lora
+from kvferry.client import checkpoint
 from kvferry.identity import TARGET, Naming, Part, code_fields, fields_of, rotary_fields
 from kvferry.vllm.worker.identity import scale_fields
 from kvferry.weights import Weights

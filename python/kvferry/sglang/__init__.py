@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 SWITCH = "SGLANG_KVFERRY_SOCKET"
 #: The versions of SGLang that the tests run, oldest first.

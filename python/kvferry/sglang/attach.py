@@ -13,8 +13,8 @@ from sglang.srt import runtime_context
 from sglang.srt.utils.network import NetworkAddress
 
 from kvferry import tensors
-from kvferry.errors import Error
-from kvferry.rank import attach
+from kvferry.client.errors import Error
+from kvferry.client.rank import attach
 from kvferry.sglang import directory, versions
 from kvferry.sglang.auxiliary import Auxiliary
 from kvferry.sglang.blocks import BlockLists

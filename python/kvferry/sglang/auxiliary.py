@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 _MAX_BYTES = 1 << 20
 _TOKENS = (

@@ -19,7 +19,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 _PATH = "/kvferry"
 _MAX_BYTES = 1 << 20

@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
 
 from kvferry.adapters import relayed_events
-from kvferry.events import Events
+from kvferry.client.events import Events
 from kvferry.sglang import versions
 from kvferry.sglang.log import logger
 

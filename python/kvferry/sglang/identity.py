@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.layers.radix_attention import RadixAttention
 
-from kvferry import checkpoint
+from kvferry.client import checkpoint
 from kvferry.identity import code_fields, fields_of, rotary_fields
 from kvferry.sglang.loaded import Model
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from kvferry import tensors
-from kvferry.errors import Error
-from kvferry.layout import Group, Layer, Part, PoolLayout
-from kvferry.pool import Region
+from kvferry.client.errors import Error
+from kvferry.client.layout import Group, Layer, Part, PoolLayout
+from kvferry.client.pool import Region
 from kvferry.sglang.heads import Heads
 from kvferry.sglang.pools import Cache, Shard, follow_move, paged_caches, state_caches
 

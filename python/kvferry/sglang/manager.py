@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kvferry.errors import Error
-from kvferry.outcome import Released
-from kvferry.rank import Rank
+from kvferry.client.errors import Error
+from kvferry.client.outcome import Released
+from kvferry.client.rank import Rank
 from kvferry.sglang.auxiliary import Auxiliary
 from kvferry.sglang.blocks import BlockLists
 from kvferry.sglang.directory import Directory, Replica

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 from kvferry.sglang.heads import Heads
 
 # A layer's caches are numbered: its keys and values, its indexer, and then its states.

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from kvferry.errors import Error
-from kvferry.outcome import Outcome
+from kvferry.client.errors import Error
+from kvferry.client.outcome import Outcome
 from kvferry.sglang import polls
 from kvferry.sglang.blocks import SPARE_BLOCK
 from kvferry.sglang.directory import Replica

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
+from kvferry.client.ticket import Ticket, new_ticket
+from kvferry.client.tokens import Digest, Tokens
 from kvferry.sglang.directory import Replica
 from kvferry.sglang.epochs import Epochs, stamp_of
-from kvferry.ticket import Ticket, new_ticket
-from kvferry.tokens import Digest, Tokens
 
 _MAX_ROOMS = 1 << 16
 # These change what a token attends to, or how it is embedded. Older versions lack some.

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from sglang.srt.disaggregation.base.conn import KVTransferMetric
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 from kvferry.sglang import polls, versions
 from kvferry.sglang.epochs import CHANGED
 from kvferry.sglang.manager import Fence, Lease, Manager

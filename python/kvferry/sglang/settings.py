@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 _PREFIX = "SGLANG_KVFERRY_"
 _KEYS = ("SOCKET", "MODEL", "ATTACH_TIMEOUT", "ON_LOAD_FAILURE")

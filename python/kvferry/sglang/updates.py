@@ -12,8 +12,8 @@ from sglang.srt import runtime_context
 from sglang.srt.managers import mm_schedule
 from sglang.srt.managers.io_struct import AbortReq
 
+from kvferry.client.rank import Rank
 from kvferry.identity import DRAFTER, TARGET, Identity, Naming, Part
-from kvferry.rank import Rank
 from kvferry.sglang.epochs import Epochs
 from kvferry.sglang.identity import settings_of
 from kvferry.sglang.loaded import Model

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvferry.tokens import Digest, Tokens
+from kvferry.client.tokens import Digest, Tokens
 
 #: One list of block ids for each of vLLM's cache groups.
 Blocks = Sequence[Sequence[int]]

@@ -18,8 +18,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvferry.errors import Error
-from kvferry.ticket import Ticket
+from kvferry.client.errors import Error
+from kvferry.client.ticket import Ticket
 from kvferry.vllm import patches
 from kvferry.vllm.commands import Blocks
 from kvferry.vllm.groups import read_caches

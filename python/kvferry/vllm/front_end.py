@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kvferry import dispatch
+from kvferry.client import dispatch
 from kvferry.vllm.patches import Patch, Watch
 from kvferry.vllm.siblings import uses_kvferry
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 # vLLM 0.32 names a group's behaviour by its spec, and later versions by its manager.
 _KINDS = {

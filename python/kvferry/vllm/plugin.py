@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 from kvferry.vllm import front_end
 from kvferry.vllm.siblings import NAME
 from kvferry.vllm.worker.loaded import follow_worker

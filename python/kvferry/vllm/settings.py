@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvferry.adapters import relayed_events
-from kvferry.errors import Error
-from kvferry.events import Events
+from kvferry.client.errors import Error
+from kvferry.client.events import Events
 from kvferry.vllm.siblings import refuse_rivals
 
 logger = logging.getLogger("vllm.kvferry")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 NAME = "KvFerryConnector"
 # Each answers `do_remote_decode` with the keys that a ticket has, and vLLM raises on the clash.

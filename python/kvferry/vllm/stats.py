@@ -15,8 +15,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from kvferry.outcome import Outcome
-from kvferry.ticket import ticket_tokens
+from kvferry.client.outcome import Outcome
+from kvferry.client.ticket import ticket_tokens
 from kvferry.vllm.commands import Fetch, Load
 
 # Each counter's help and labels. In the data, a series is its counter and values joined by "/".

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from kvferry import dispatch
+from kvferry.client import dispatch
+from kvferry.client.ticket import Ticket, ticket_id, ticket_tokens
 from kvferry.params import is_bypassed
-from kvferry.ticket import Ticket, ticket_id, ticket_tokens
 from kvferry.vllm.commands import (
     Blocks,
     Bypass,

@@ -10,8 +10,8 @@ import logging
 import time
 from typing import Any
 
-from kvferry.errors import Error
-from kvferry.events import Events
+from kvferry.client.errors import Error
+from kvferry.client.events import Events
 from kvferry.vllm import patches
 from kvferry.vllm.patches import Patch, Watch
 

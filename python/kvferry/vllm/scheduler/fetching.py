@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from kvferry.finder import Finder, Found
+from kvferry.client.finder import Finder, Found
 from kvferry.vllm.commands import Blocks, Cancel, Command, Fetch
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.scheduler.hints import sources_of

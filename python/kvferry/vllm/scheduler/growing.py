@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kvferry.ticket import Ticket
+from kvferry.client.ticket import Ticket
 from kvferry.vllm.commands import Blocks, Command, Extend, Offer, Prompt, Release
 from kvferry.vllm.groups import Caches
 

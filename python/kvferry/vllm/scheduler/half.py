@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
-from kvferry.errors import Error
-from kvferry.ticket import Ticket
+from kvferry.client.errors import Error
+from kvferry.client.ticket import Ticket
 from kvferry.vllm.commands import Blocks
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.messages import Attached, Report, Step

@@ -12,7 +12,7 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from kvferry.source import MAX_SOURCES
+from kvferry.client.source import MAX_SOURCES
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

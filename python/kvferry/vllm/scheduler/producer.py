@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kvferry import dispatch
-from kvferry.ticket import Ticket, new_ticket
+from kvferry.client import dispatch
+from kvferry.client.ticket import Ticket, new_ticket
 from kvferry.vllm.commands import Blocks, Command, Offer, Reject
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.scheduler import media

@@ -18,8 +18,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from kvferry.ticket import ticket_tokens
-from kvferry.tokens import Tokens
+from kvferry.client.ticket import ticket_tokens
+from kvferry.client.tokens import Tokens
 from kvferry.vllm.commands import FullPrompt, Prompt
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.patches import Patch, Watch

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kvferry import dispatch
+from kvferry.client import dispatch
 from kvferry.vllm.front_end import ROUTERS_ID
 from kvferry.vllm.groups import Caches
 

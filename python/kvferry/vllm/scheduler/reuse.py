@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from kvferry.errors import Error
-from kvferry.finder import Finder
+from kvferry.client.errors import Error
+from kvferry.client.finder import Finder
 from kvferry.vllm import patches
 from kvferry.vllm.commands import FullPrompt
 from kvferry.vllm.groups import Caches

@@ -11,8 +11,8 @@ import torch
 from vllm.distributed import parallel_state
 
 from kvferry import tensors
-from kvferry.errors import Error
-from kvferry.rank import Rank, attach
+from kvferry.client.errors import Error
+from kvferry.client.rank import Rank, attach
 from kvferry.vllm.groups import CacheGroup, Caches
 from kvferry.vllm.messages import Attached
 from kvferry.vllm.settings import Settings

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-from kvferry import checkpoint, lora
-from kvferry.errors import Error
+from kvferry import lora
+from kvferry.client import checkpoint
+from kvferry.client.errors import Error
+from kvferry.client.rank import Rank
 from kvferry.identity import (
     DRAFTER,
     TARGET,
@@ -23,7 +25,6 @@ from kvferry.identity import (
     fields_of,
     rotary_fields,
 )
-from kvferry.rank import Rank
 from kvferry.vllm.commands import Epoch
 from kvferry.vllm.patches import Patch, Watch
 from kvferry.vllm.settings import Settings

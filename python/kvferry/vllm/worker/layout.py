@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvferry.errors import Error
-from kvferry.layout import Group, Layer, Part, PoolLayout
+from kvferry.client.errors import Error
+from kvferry.client.layout import Group, Layer, Part, PoolLayout
 from kvferry.tensors import Placement
 from kvferry.vllm.groups import CacheGroup, Caches
 from kvferry.vllm.worker.state import Projection, state_pieces

@@ -14,8 +14,8 @@ from collections import deque
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
-from kvferry.errors import Error
-from kvferry.rank import Rank
+from kvferry.client.errors import Error
+from kvferry.client.rank import Rank
 from kvferry.vllm.commands import Changes, Epoch, Share
 from kvferry.vllm.groups import CacheGroup
 from kvferry.vllm.worker.fences import Fence

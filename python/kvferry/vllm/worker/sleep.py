@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from kvferry.rank import Rank
+from kvferry.client.rank import Rank
 from kvferry.vllm.patches import Patch, Watch
 from kvferry.vllm.worker.identity import Follower
 from kvferry.vllm.worker.shares import Shares

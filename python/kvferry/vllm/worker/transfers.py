@@ -11,10 +11,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from kvferry.errors import Error
-from kvferry.events import BYPASS_REMOTE_PREFILL
-from kvferry.outcome import Outcome, pending_outcome
-from kvferry.rank import Rank
+from kvferry.client.errors import Error
+from kvferry.client.events import BYPASS_REMOTE_PREFILL
+from kvferry.client.outcome import Outcome, pending_outcome
+from kvferry.client.rank import Rank
 from kvferry.vllm.commands import (
     Blocks,
     Bypass,

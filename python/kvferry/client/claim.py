@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kvferry.ids import TokenIds
-from kvferry.message import Message
-from kvferry.ticket import encode_ticket, ticket_tokens
-from kvferry.tokens import Digest, name_prompt
+from kvferry.client.ids import TokenIds
+from kvferry.client.message import Message
+from kvferry.client.ticket import encode_ticket, ticket_tokens
+from kvferry.client.tokens import Digest, name_prompt
 from kvferry.v1 import worker_pb2 as pb
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvferry.errors import Error
-from kvferry.ticket import encode_ticket
+from kvferry.client.errors import Error
+from kvferry.client.ticket import encode_ticket
 
 Source = dict[str, Any]
 Sources = Sequence[object] | Mapping[str, Any] | None

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 Integers = Sequence[int] | npt.NDArray[np.integer[Any]]
 #: A copy of one group's block ids, all inside the pool.

@@ -13,8 +13,8 @@ from typing import Any
 import numpy.typing as npt
 from google.protobuf.message import Message as Fields
 
-from kvferry.stream import Later, Piece
-from kvferry.tokens import DIGEST_BYTES, Digest, Tokens
+from kvferry.client.stream import Later, Piece
+from kvferry.client.tokens import DIGEST_BYTES, Digest, Tokens
 
 _LENGTH_DELIMITED = 2
 

@@ -12,16 +12,16 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from kvferry.errors import Error
-from kvferry.generations import Generations
-from kvferry.ids import BlockIds, Blocks, Integers, TokenIds, copy_blocks, read_blocks
-from kvferry.link import Link
-from kvferry.lookups import Lookups
-from kvferry.message import Message
-from kvferry.pool import Pool
-from kvferry.source import MAX_REUSED_TOKENS, Sources, encode_sources
-from kvferry.stream import MAX_MESSAGE_BYTES, SPARE_BYTES, SPARE_MESSAGES
-from kvferry.tokens import Tokens, first_tokens, read_context
+from kvferry.client.errors import Error
+from kvferry.client.generations import Generations
+from kvferry.client.ids import BlockIds, Blocks, Integers, TokenIds, copy_blocks, read_blocks
+from kvferry.client.link import Link
+from kvferry.client.lookups import Lookups
+from kvferry.client.message import Message
+from kvferry.client.pool import Pool
+from kvferry.client.source import MAX_REUSED_TOKENS, Sources, encode_sources
+from kvferry.client.stream import MAX_MESSAGE_BYTES, SPARE_BYTES, SPARE_MESSAGES
+from kvferry.client.tokens import Tokens, first_tokens, read_context
 from kvferry.v1 import worker_pb2 as pb
 
 logger = logging.getLogger("kvferry")

@@ -10,14 +10,14 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from kvferry.admin import SocketPath, find_socket
-from kvferry.errors import Error
-from kvferry.ids import TokenIds
-from kvferry.lookups import Lookups
-from kvferry.message import Message
-from kvferry.source import Source, Sources
-from kvferry.stream import Stream
-from kvferry.tokens import Tokens
+from kvferry.client.admin import SocketPath, find_socket
+from kvferry.client.errors import Error
+from kvferry.client.ids import TokenIds
+from kvferry.client.lookups import Lookups
+from kvferry.client.message import Message
+from kvferry.client.source import Source, Sources
+from kvferry.client.stream import Stream
+from kvferry.client.tokens import Tokens
 from kvferry.v1 import worker_pb2 as pb
 
 _RETRY_SECONDS = 0.25

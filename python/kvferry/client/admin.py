@@ -10,8 +10,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from kvferry.errors import Error
-from kvferry.stream import MAX_MESSAGE_BYTES, Stream
+from kvferry.client.errors import Error
+from kvferry.client.stream import MAX_MESSAGE_BYTES, Stream
 from kvferry.v1 import admin_pb2
 
 SocketPath = str | os.PathLike[str]

@@ -13,7 +13,7 @@ import threading
 import numpy as np
 import numpy.typing as npt
 
-from kvferry.ids import Blocks
+from kvferry.client.ids import Blocks
 
 
 class Generations:

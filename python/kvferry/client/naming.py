@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 MAX_MODEL_BYTES = 1024
 MAX_SETTINGS = 4096

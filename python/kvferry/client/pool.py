@@ -15,10 +15,10 @@ from typing import Protocol, cast, runtime_checkable
 import numpy as np
 import numpy.typing as npt
 
-from kvferry.errors import Error
-from kvferry.ids import Blocks, Integers, copy_blocks, has_repeats
-from kvferry.layout import Group, PoolLayout
-from kvferry.ticket import MAX_TOKENS
+from kvferry.client.errors import Error
+from kvferry.client.ids import Blocks, Integers, copy_blocks, has_repeats
+from kvferry.client.layout import Group, PoolLayout
+from kvferry.client.ticket import MAX_TOKENS
 from kvferry.v1 import worker_pb2
 
 # Python builds made against an old glibc, such as conda's, lack memfd_create and these names.

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from kvferry.ids import TokenIds
-from kvferry.outcome import Pending
-from kvferry.source import MAX_REUSED_TOKENS, Sources, encode_sources
-from kvferry.tokens import Tokens, first_tokens, read_context
+from kvferry.client.ids import TokenIds
+from kvferry.client.outcome import Pending
+from kvferry.client.source import MAX_REUSED_TOKENS, Sources, encode_sources
+from kvferry.client.tokens import Tokens, first_tokens, read_context
 from kvferry.v1 import worker_pb2 as pb
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
-from kvferry.admin import SocketPath, replies
+from kvferry.client.admin import SocketPath, replies
 from kvferry.v1 import events_pb2, worker_pb2
 
 #: The annotation of a request that decode should prefill itself.

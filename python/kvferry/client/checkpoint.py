@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 if TYPE_CHECKING:
     import torch

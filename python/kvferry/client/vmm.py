@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvferry import libcuda
-from kvferry.errors import Error
+from kvferry.client import libcuda
+from kvferry.client.errors import Error
 from kvferry.v1 import worker_pb2
 
 _HANDLE_TYPE_FD, _HANDLE_TYPE_FABRIC = 1, 8

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvferry.ticket import Ticket, new_ticket
+from kvferry.client.ticket import Ticket, new_ticket
 
 REQUEST_ID = "remote_request_id"
 # vllm-router tells prefill the id only as X-Request-Id, which an engine wraps in text of its own.

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 _POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 

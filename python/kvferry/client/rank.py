@@ -18,21 +18,21 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from kvferry.admin import SocketPath, find_socket
-from kvferry.claim import Claim
-from kvferry.errors import Error
-from kvferry.events import BYPASS_REMOTE_PREFILL, Events
-from kvferry.ids import BlockIds, Blocks, TokenIds, read_blocks
-from kvferry.layout import Layout, PoolLayout
-from kvferry.link import Link, Unavailable
-from kvferry.message import Message
-from kvferry.naming import read_identity
-from kvferry.outcome import PHASES, Outcome, Pending, Released, pending_outcome
-from kvferry.pool import Pool, Region
-from kvferry.reuse import Reuse
-from kvferry.source import MAX_REUSED_TOKENS, Sources
-from kvferry.ticket import MAX_TOKENS, encode_ticket, ticket_tokens
-from kvferry.tokens import Digest, Tokens, first_tokens, name_prompt
+from kvferry.client.admin import SocketPath, find_socket
+from kvferry.client.claim import Claim
+from kvferry.client.errors import Error
+from kvferry.client.events import BYPASS_REMOTE_PREFILL, Events
+from kvferry.client.ids import BlockIds, Blocks, TokenIds, read_blocks
+from kvferry.client.layout import Layout, PoolLayout
+from kvferry.client.link import Link, Unavailable
+from kvferry.client.message import Message
+from kvferry.client.naming import read_identity
+from kvferry.client.outcome import PHASES, Outcome, Pending, Released, pending_outcome
+from kvferry.client.pool import Pool, Region
+from kvferry.client.reuse import Reuse
+from kvferry.client.source import MAX_REUSED_TOKENS, Sources
+from kvferry.client.ticket import MAX_TOKENS, encode_ticket, ticket_tokens
+from kvferry.client.tokens import Digest, Tokens, first_tokens, name_prompt
 from kvferry.v1 import worker_pb2 as pb
 
 logger = logging.getLogger("kvferry")

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from kvferry.errors import Error
-from kvferry.ids import Integers, TokenIds, read_tokens
+from kvferry.client.errors import Error
+from kvferry.client.ids import Integers, TokenIds, read_tokens
 
 DIGEST_BYTES = 32
 # Fewer than this are hashed in about the time that it takes to wake another thread.

@@ -14,11 +14,11 @@ import socket
 import weakref
 from collections.abc import Iterator, Sequence
 
-from kvferry.errors import Error
-from kvferry.generations import Generations
-from kvferry.message import Message
-from kvferry.pool import ChunkedRegion, Pool, Region
-from kvferry.stream import SPARE_BYTES, Stream
+from kvferry.client.errors import Error
+from kvferry.client.generations import Generations
+from kvferry.client.message import Message
+from kvferry.client.pool import ChunkedRegion, Pool, Region
+from kvferry.client.stream import SPARE_BYTES, Stream
 from kvferry.v1 import worker_pb2
 
 _VERSION = 1

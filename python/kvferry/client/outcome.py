@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from kvferry.errors import Error
+from kvferry.client.errors import Error
 
 Ticket = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""The client's insides. Programs use the names that `kvferry` and its other modules export."""

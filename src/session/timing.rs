@@ -167,8 +167,8 @@ impl Timeouts {
         silence / 2
     }
 
-    /// For how long one of several paths may have work in flight.
-    pub(super) fn shared_queue(&self, round_trip: Duration) -> Duration {
+    /// For how long a path may have work in flight, unless it needs more to stay full.
+    pub(super) fn short_queue(&self, round_trip: Duration) -> Duration {
         self.path_queue + round_trip * 2
     }
 

@@ -79,10 +79,10 @@ pub fn choose(cx: &Context, paths: &[&Path], demand: &Demand) -> Option<(PathId,
         if path.strikes > 1 || (path.strikes > 0 && controller.rate().is_none()) {
             part *= ON_TRIAL;
         }
-        let deepest = path.depth(chunk);
+        let deepest = path.depth(cx, chunk);
         let mut window = (chunk * deepest as u64) as f64 * part;
-        if is_shared {
-            window = window.min(controller.shared_window(cx));
+        if let Some(most) = controller.short_queue(cx).filter(|_| is_shared) {
+            window = window.min(most);
         }
         // With two chunks in its window, a path has the next one while the last is asked for again.
         let chunk = chunk.min(window as u64 / 2).max(smallest);

@@ -116,11 +116,11 @@ impl Controller {
         GAIN * self.peak_rate.get() * (self.latency.least.as_secs_f64() + self.staging.get())
     }
 
-    /// The most bytes that it may have in flight beside other paths. More would only queue and be
-    /// dropped on a slow link, and be lost with it.
-    pub fn shared_window(&self, cx: &Context) -> f64 {
-        let horizon = cx.config.timeouts.shared_queue(self.latency.least);
-        self.rate().map_or(f64::INFINITY, |rate| rate * horizon.as_secs_f64())
+    /// The bytes in flight that make only a short queue, if its rate is known. More would be dropped
+    /// on a slow link, and be lost with it.
+    pub fn short_queue(&self, cx: &Context) -> Option<f64> {
+        let horizon = cx.config.timeouts.short_queue(self.latency.least);
+        self.rate().map(|rate| rate * horizon.as_secs_f64())
     }
 
     /// How many times faster than `slow` it is, if it would have that one's ranges much sooner even

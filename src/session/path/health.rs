@@ -17,6 +17,10 @@ use crate::{
 /// A fabric that has never reached its peer is probed as seldom as one that has failed this often.
 const UNREACHABLE_STRIKES: u32 = 5;
 
+/// A stream's path has no more fetches than these until it has shown that it is fast. More would crowd
+/// a slow link, and would leave nothing of a first load for the paths that are still connecting.
+const FIRST_CONNECTIONS: usize = 8;
+
 /// A path for `status`.
 pub struct PathView {
     pub address: Address,
@@ -123,10 +127,15 @@ impl Path {
     }
 
     /// The fetches of this size that it needs at once.
-    pub fn depth(&self, chunk: u64) -> usize {
-        let Some(PathTraits { depth, .. }) = self.traits() else { return 0 };
-        let needed = (self.controller.window() / chunk as f64).ceil() as usize;
-        needed.min(*depth.end()).max(*depth.start())
+    pub fn depth(&self, cx: &Context, chunk: u64) -> usize {
+        let Some(PathTraits { depth, method, .. }) = self.traits() else { return 0 };
+        let chunks = |bytes: f64| (bytes / chunk as f64).ceil() as usize;
+        let mut least = *depth.start();
+        if *method == Method::Stream {
+            let earned = self.controller.short_queue(cx).map_or(0, chunks);
+            least = least.min(earned.max(FIRST_CONNECTIONS));
+        }
+        chunks(self.controller.window()).min(*depth.end()).max(least)
     }
 
     pub fn taken(&self, place: Place) -> usize {

@@ -403,7 +403,7 @@ impl Scheduler {
             Next::Send(ToProducer::Confirm(_)) => {
                 let has_more = self.streams.get(&attempt.stream).is_some_and(Stream::has_backlog);
                 let is_awaited = !has_more || attempt.place == Some(Place::Small);
-                path.confirmations.hold(id, path.depth(attempt.fetch.bytes()), is_awaited);
+                path.confirmations.hold(id, path.depth(cx, attempt.fetch.bytes()), is_awaited);
             }
             Next::Send(message) => self.updates.push_back((session, Update::Send(message))),
             Next::Landed => {

@@ -50,6 +50,8 @@ class Proxy:
 
     def __init__(self, target):
         self.retarget(target)
+        #: Unless it is 0, the largest packet from the target, whose send buffers are sized by that.
+        self.packet_bytes = 0
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._listener.setblocking(False)
         self._port = self._listener.getsockname()[1]
@@ -259,6 +261,13 @@ class Proxy:
             if self._refusing:
                 self.reset()
 
+    def _dial(self, host, port):
+        with socket.socket() as far:
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, self.packet_bytes)
+            far.settimeout(5)
+            far.connect((host, int(port)))
+            return far.dup()
+
     def _connect(self, near):
         if (target := self._target) is None:
             self._new.remove(near)
@@ -266,7 +275,7 @@ class Proxy:
             return
         try:
             first = near.recv(1, socket.MSG_PEEK)
-            far = socket.create_connection(target.rsplit(":", 1), timeout=5)
+            far = self._dial(*target.rsplit(":", 1))
         except BlockingIOError:
             return
         except OSError:

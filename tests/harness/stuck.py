@@ -34,6 +34,8 @@ def freeze_producer(cluster, producer, consumer, tokens):
 def freeze_consumer(cluster, producer, consumer, tokens):
     """The consumer's fetches reach the producer only once it is frozen."""
     proxy = cluster.proxy(producer.sidecar)
+    # With loopback's large packets, a whole chunk can fit the producer's socket.
+    proxy.packet_bytes = 1400
     load_exactly(producer, consumer, address=proxy.address)
     handoff = Handoff(producer, consumer, tokens, address=proxy.address).offered()
 

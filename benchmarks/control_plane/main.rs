@@ -81,6 +81,7 @@ async fn serve(method: &str, socket: &Path) -> Result<()> {
         checksums: Checksums::Auto,
         dialler: Dialler { allow, tls: None, stall: Duration::from_secs(5) },
         transports: transports::Settings {
+            is_within_host: false,
             mode: Mode::Tcp,
             staging_bytes: Staging::MIN_BYTES,
             nixl_library: None,

@@ -14,7 +14,7 @@ use kvferry::{
     session::{ConnectError, Fabric, PathTraits, Scope, SlotTable, TransportInfo},
     transport::{
         ConnectionState, Destination, Endpoint, Incoming, Outgoing, Server, SlotServer, Transport,
-        nixl::pull_traits,
+        pull_traits,
         steps::{Gathered, PullReceiver, PullSender, Receiver, Reclaimed, Sender, Step},
     },
 };
@@ -111,10 +111,6 @@ impl SlotServer for Hollow {
     ) -> Result<Sender, Failure> {
         let bytes = outgoing.fetch.bytes();
         Ok(Sender::Pull(Arc::new(Chunk { hardware: self.0.clone(), bytes })))
-    }
-
-    fn reach_inbox(&self, _: &Device, _: &SlotTable, _: &ConnectionState) -> BoxFuture<'_, ()> {
-        Box::pin(async {})
     }
 }
 

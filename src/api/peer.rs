@@ -177,10 +177,11 @@ impl pb::peer_server::Peer for Service {
         &self,
         request: Request<pb::SlotsRequest>,
     ) -> tonic::Result<Response<pb::SlotsReply>> {
-        let pb::SlotsRequest { version, device } = request.into_inner();
+        let pb::SlotsRequest { version, device, mapped } = request.into_inner();
         wire::check_version(version).map_err(status)?;
         let unknown = |_| Reason::TransportError.because("that is not the name of a device");
-        let slots = device.parse().map_err(unknown).and_then(|device| self.0.serve_slots(&device));
+        let slots =
+            device.parse().map_err(unknown).and_then(|device| self.0.serve_slots(&device, mapped));
         // The consumer words its own failure, from the code and the bare message.
         let slots = slots.map_err(|failure| match failure.reason {
             Reason::Overloaded => tonic::Status::resource_exhausted(failure.message),

@@ -107,7 +107,7 @@ impl Args {
             _ if self.avoids_fabric() => Reach::Host,
             _ => Reach::Fabric,
         };
-        nixl::prepare_environment(self.transport, self.nixl_backend, reach);
+        nixl::prepare_environment(self.nixl_backend, reach);
     }
 
     pub fn settings(&self, advertise: Address, lease: Timing) -> anyhow::Result<Settings> {
@@ -136,6 +136,7 @@ impl Args {
             },
             transports: transport::Settings {
                 mode: self.transport,
+                is_within_host: self.avoids_fabric(),
                 staging_bytes: self.staging_size,
                 nixl_library: self.nixl_library.clone(),
                 nixl_backend: self.nixl_backend,

@@ -4,7 +4,14 @@
 
 use std::sync::Arc;
 
-use super::{Device, SlotPool, Staging};
+use super::{Device, Holder, Slot, SlotPool, Staging, cuda};
+use crate::{
+    handoff::{Failure, SidecarId},
+    layout::Run,
+};
+
+/// Whom relays are counted against. No peer is charged for them, so a stuck one holds up none.
+const RELAYS: SidecarId = SidecarId(1 << 63);
 
 pub struct DeviceStaging {
     pub device: Device,
@@ -35,6 +42,19 @@ impl DeviceStaging {
             &source.on_host.send
         };
         Some(slots.clone())
+    }
+
+    /// A slot on the GPU, if these runs of a pool must pass through one on their way to or from `slot`.
+    /// The kernel packs or unpacks them there, and they cross PCIe or NVLink in one DMA.
+    ///
+    /// Hold it only for those two copies. It is a send slot either way, since those are never
+    /// quarantined, and so always come back.
+    pub async fn relay(&self, slot: &Slot, runs: &[Run]) -> Result<Option<Arc<Slot>>, Failure> {
+        let is_near = *slot.memory().device() == self.device;
+        if is_near || cuda::crosses_directly(self.on_device.memory(), runs) {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(self.on_device.send.take(RELAYS, cuda::options().stall).await?)))
     }
 
     /// Each of its stagings, once.

@@ -88,12 +88,17 @@ impl Connection {
     }
 
     /// Asks how to reach the slots that serve one of the producer's devices.
-    pub async fn slots(connection: Option<Self>, device: Device) -> Result<SlotTable, Failure> {
+    pub async fn slots(
+        connection: Option<Self>,
+        device: Device,
+        mapped: bool,
+    ) -> Result<SlotTable, Failure> {
         let lost = |why: &str| Reason::PeerLost.because(format!("cannot ask for its slots: {why}"));
         let Some(Self::Remote(mut client)) = connection else {
             return Err(lost("there is no connection"));
         };
-        let request = pb::SlotsRequest { version: wire::PEER_VERSION, device: device.to_string() };
+        let request =
+            pb::SlotsRequest { version: wire::PEER_VERSION, device: device.to_string(), mapped };
         let reply = client.slots(request).await.map_err(|status| match status.code() {
             Code::ResourceExhausted => {
                 let why = wire::clip(status.message(), 512);

@@ -306,6 +306,7 @@ pub(super) async fn connect(
         let device = devices.theirs.clone();
         Box::new(move |inbox| connection.introduce(device, inbox).boxed()) as Introduce
     });
+    let is_mapped = transport.info().scope == Scope::Gpus;
     let destination = Destination {
         sidecar,
         address: address.clone(),
@@ -314,7 +315,7 @@ pub(super) async fn connect(
         staging: staging.ok_or(ConnectError::Unsuitable("its device has no slots".into()))?,
         verify,
         ahead: introduce,
-        slots: Box::pin(Connection::slots(connection, devices.theirs)),
+        slots: Box::pin(Connection::slots(connection, devices.theirs, is_mapped)),
         grants: wiring.producer.clone(),
     };
     let endpoint = timeout(stall, transport.connect(destination)).await.map_err(late)??;

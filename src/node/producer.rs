@@ -41,9 +41,7 @@ use crate::{
         consumer::DialError,
         producer::{Action, Config, Grant, Producer, Service, StreamId, TransferId, Ungranted},
     },
-    transport::{
-        ConnectionState, Dialler, Grants, Outgoing, SlotServer, Transports, steps::Sender,
-    },
+    transport::{ConnectionState, Dialler, Grants, Outgoing, Transports, steps::Sender},
     wire::{Unreadable, pb},
 };
 
@@ -85,7 +83,7 @@ struct Running {
 
 struct State {
     machine: Producer,
-    server: Arc<dyn SlotServer>,
+    transports: Arc<Transports>,
     shelves: Arc<Shelves>,
     last_id: Arc<AtomicU64>,
     dialler: Dialler,
@@ -227,7 +225,8 @@ impl State {
         let Some(outgoing) = self.outgoing(grant, fetch) else { return };
         let caller = self.streams.get(&stream).map(|stream| stream.caller.clone());
         let state = caller.unwrap_or_default().state;
-        match self.server.serve(outgoing, target, &state) {
+        match self.transports.slot_server(outgoing.fetch.is_mapped).serve(outgoing, target, &state)
+        {
             Ok(transfer) => drop(self.transfers.insert(id, Running { transfer, step: None })),
             Err(failure) => self.machine.stepped(Instant::now(), id, Err(failure.into())),
         }
@@ -279,7 +278,7 @@ impl ProducerDriver {
         let last_id = Arc::<AtomicU64>::default();
         let state = State {
             machine: Producer::new(config, Instant::now()),
-            server: transports.slot_server(),
+            transports,
             shelves: shelves.clone(),
             last_id: last_id.clone(),
             dialler: settings.dialler.clone(),

@@ -169,13 +169,13 @@ impl Node {
 
     /// Connects to a consumer's inbox. A failure is left for the first push to meet and to name.
     pub async fn serve_introduction(&self, device: &Device, inbox: &SlotTable, caller: &Caller) {
-        let server = self.services.transports.slot_server();
+        let server = self.services.transports.slot_server(false);
         let reach = server.reach_inbox(device, inbox, &caller.state);
         tokio::time::timeout(self.settings().stall(), reach).await.ok();
     }
 
-    pub fn serve_slots(&self, device: &Device) -> Result<SlotTable, Failure> {
-        self.services.transports.slot_server().slots(device)
+    pub fn serve_slots(&self, device: &Device, is_mapped: bool) -> Result<SlotTable, Failure> {
+        self.services.transports.slot_server(is_mapped).slots(device)
     }
 
     /// The server whose own connections begin with this byte.

@@ -60,7 +60,7 @@ pub(super) async fn run(wiring: &Wiring, address: &Address) -> Result<Survey, Fa
     let mut orders = Vec::new();
     for (transport, info) in wiring.transports.all().iter().map(|one| one.info()).enumerate() {
         let count = match info.scope {
-            Scope::Local => 0,
+            Scope::Local | Scope::Gpus => 0,
             Scope::Devices => 1,
             Scope::Address => addresses.len(),
         };

@@ -212,6 +212,7 @@ pub struct Support {
     pub libfabric: bool,
     /// Its NIXL has no TCP, as under `auto` and `rdma`.
     pub rdma_only: bool,
+    pub cuda_ipc: bool,
 }
 
 impl Support {
@@ -222,6 +223,7 @@ impl Support {
             nixl: self.nixl && other.nixl,
             libfabric: self.libfabric && other.libfabric,
             rdma_only: self.rdma_only || other.rdma_only,
+            cuda_ipc: self.cuda_ipc && other.cuda_ipc,
         }
     }
 }
@@ -244,6 +246,8 @@ pub struct Fetch {
     /// Set if it is sent before the session is known to be accepted. It is then served only if the
     /// session has been, with all of its tokens ready, and has the roster that it was planned for.
     pub early: Option<RosterId>,
+    /// Whether the consumer will read the GPU's own slot by CUDA IPC, and not NIXL's.
+    pub is_mapped: bool,
 }
 
 impl Fetch {

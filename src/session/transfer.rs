@@ -44,6 +44,11 @@ impl Fabric {
         }
     }
 
+    /// Whether the consumer has the producer's slots mapped.
+    pub fn is_mapped(self) -> bool {
+        matches!(self, Self::Nvlink | Self::Mnnvl | Self::CudaIpc | Self::Pcie)
+    }
+
     /// Whether it is known not to be TCP.
     pub fn is_fast(self) -> bool {
         !matches!(self, Self::Tcp | Self::Unknown)
@@ -86,6 +91,8 @@ pub enum Scope {
     Local,
     /// One for each pair of devices. The transport picks its own links.
     Devices,
+    /// One for each pair of GPUs, which maps the producer's slots by CUDA IPC.
+    Gpus,
     /// One for each of the peer's addresses, which all devices share.
     Address,
 }

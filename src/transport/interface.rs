@@ -76,13 +76,15 @@ pub trait SlotServer: Send + Sync {
         state: &ConnectionState,
     ) -> Result<Sender, Failure>;
 
-    /// Connects to the consumer's inbox ahead of the first push.
+    /// Connects to the consumer's inbox ahead of the first push, if it pushes.
     fn reach_inbox<'a>(
         &'a self,
-        device: &'a Device,
-        inbox: &'a SlotTable,
-        state: &'a ConnectionState,
-    ) -> BoxFuture<'a, ()>;
+        _: &'a Device,
+        _inbox: &'a SlotTable,
+        _: &'a ConnectionState,
+    ) -> BoxFuture<'a, ()> {
+        Box::pin(async {})
+    }
 }
 
 pub trait StreamServer: Send + Sync {
@@ -137,13 +139,14 @@ pub struct Destination {
     pub verify: bool,
     /// Set if no load is waiting yet, so the path should now do what would slow its first fetch.
     pub ahead: Option<Introduce>,
-    /// Asks the producer for its slots.
+    /// Asks the producer for the slots that this transport reads.
     pub slots: BoxFuture<'static, Result<SlotTable, Failure>>,
     /// This sidecar's own leases, for a path to itself.
     pub grants: Arc<dyn Grants>,
 }
 
 /// A range that the consumer wants.
+#[derive(Clone)]
 pub struct Incoming {
     pub secret: Secret,
     pub fetch: Fetch,

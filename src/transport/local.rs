@@ -1,5 +1,5 @@
 //! Two ranks on one sidecar. On one device that is one copy, pool to pool. Between two devices it is
-//! two copies, through a slot that both reach, and so it is from blocks that are only shared.
+//! a gather and a scatter, through a slot that both reach, and so it is from blocks that are only shared.
 
 use std::sync::Arc;
 
@@ -7,7 +7,6 @@ use futures_util::future::BoxFuture;
 
 use super::{
     interface::{Destination, Endpoint, Grants, Incoming, Server, Transport},
-    sink::gather,
     steps::{Receiver, Step, WholeReceiver},
     threads::DataThreads,
 };
@@ -101,8 +100,8 @@ impl LocalCopy {
                 let slot = Arc::new(slots.take(source.consumer, self.path.threads.stall).await?);
                 for start in range.clone().step_by(slots.slot_bytes() as usize) {
                     let piece = start..range.end.min(start + slots.slot_bytes());
-                    gather(&source.stream, piece.clone(), slot.clone()).await?;
-                    sink.scatter(slot.clone(), piece).await?;
+                    source.gather(piece.clone(), slot.clone(), false).await?;
+                    self.incoming.scatter(slot.clone(), piece, None).await?;
                 }
             }
         }

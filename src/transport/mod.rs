@@ -7,11 +7,14 @@
 pub mod descriptors;
 mod dial;
 mod interface;
+mod ipc;
 mod local;
 pub mod nixl;
+mod pull;
 mod set;
 mod settings;
 mod sink;
+mod slots;
 pub mod steps;
 mod tcp;
 mod threads;
@@ -26,6 +29,7 @@ pub use interface::{
     RequestCodec, Server, SlotServer, StartError, StreamServer, Transport,
 };
 pub use nixl::AgentView;
+pub use pull::pull_traits;
 pub use set::{Description, ROUTES, Transports};
 pub use settings::{Mode, NixlBackend, Settings};
 pub use sink::Sink;

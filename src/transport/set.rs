@@ -7,6 +7,7 @@ use parking_lot::{Mutex, RwLock};
 use super::{
     dial::Dialler,
     interface::{RequestCodec, Server, SlotServer, StartError, StreamServer, Transport},
+    ipc::Ipc,
     local::Local,
     nixl::{AgentView, Nixl},
     settings::{Mode, Settings},
@@ -45,6 +46,7 @@ pub struct Description {
 pub struct Transports {
     /// From the most preferred to the least.
     all: Vec<Arc<dyn Transport>>,
+    ipc: Arc<Ipc>,
     nixl: Arc<Nixl>,
     slot_server: Arc<dyn SlotServer>,
     settings: Settings,
@@ -65,16 +67,17 @@ impl Transports {
         Topology::of_this_machine().check(&settings.gpu_nics)?;
         settings.numa.apply();
         let nixl = Arc::new(Nixl::new(sidecar, &settings, threads.clone()));
+        let ipc = Arc::new(Ipc::new(&settings, threads.clone()));
         let local = Arc::new(Local { threads: threads.clone() });
         let tcp = Arc::new(Tcp::new(settings.mode, dialler.clone(), threads.clone(), codec));
-        let mut all: Vec<Arc<dyn Transport>> = vec![local, nixl.clone(), tcp];
+        let mut all: Vec<Arc<dyn Transport>> = vec![local, ipc.clone(), nixl.clone(), tcp];
         let slot_server = match preferred.clone().map(Transport::server) {
             Some(Server::Slots(server)) => server,
             Some(Server::Local | Server::Streams(_)) | None => nixl.clone(),
         };
         all.splice(1..1, preferred);
         let (stagings, opening) = Default::default();
-        let transports = Self { all, nixl, slot_server, settings, stagings, opening };
+        let transports = Self { all, ipc, nixl, slot_server, settings, stagings, opening };
         transports.open(&Device::Host)?;
         Ok(transports)
     }
@@ -83,9 +86,10 @@ impl Transports {
         &self.all
     }
 
-    /// Pulls and pushes do not name their transport, so the most preferred that has slots gets them.
-    pub fn slot_server(&self) -> Arc<dyn SlotServer> {
-        self.slot_server.clone()
+    /// Pulls and pushes say only whether the consumer has mapped the slots by CUDA IPC. Those that it
+    /// has not go to the most preferred of the other transports that have slots.
+    pub fn slot_server(&self, is_mapped: bool) -> &dyn SlotServer {
+        if is_mapped { &*self.ipc } else { &*self.slot_server }
     }
 
     /// The server whose connections begin with this byte.

@@ -54,7 +54,7 @@ impl fmt::Display for Mode {
 /// The library under NIXL. Two sidecars need the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum NixlBackend {
-    /// For InfiniBand, RoCE, NVLink, shared memory and TCP
+    /// For InfiniBand, RoCE, shared memory and TCP
     Ucx,
     /// For AWS's EFA
     Libfabric,
@@ -86,6 +86,8 @@ impl fmt::Display for NixlBackend {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub mode: Mode,
+    /// Whether TLS keeps every fabric but `tcp` within this host.
+    pub is_within_host: bool,
     /// For each device.
     pub staging_bytes: u64,
     pub nixl_library: Option<PathBuf>,

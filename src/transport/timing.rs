@@ -56,6 +56,11 @@ pub(super) const PROMISE_GRAIN: Duration = Duration::from_millis(50);
 
 /// A start takes seconds on a node with many NICs and GPUs. After this it is taken to hang.
 pub(super) const START_TIME: Duration = Duration::from_secs(120);
+/// How long a NIC may take to connect to itself and read a GPU's slot. After this the GPU goes through
+/// host slots for good, and its first attach has waited this long.
+pub(super) const GPUDIRECT_READ: Duration = Duration::from_secs(10);
+/// The same for a second read, which is made only where `UCX_PROTOS` allows emulation.
+pub(super) const UNAIDED_READ: Duration = Duration::from_secs(2);
 /// How often the process that tries NIXL is looked at. It adds to the sidecar's start.
 pub(super) const TRIAL_CHECK: Duration = Duration::from_millis(2);
 /// The wait for a turn at UCX's ports, which is far longer than all of a machine's agents take.

@@ -89,7 +89,7 @@ pub enum Unavailable {
     )]
     HostMemory { bytes: u64, why: String },
     #[error(
-        "NIXL cannot register GPU memory ({0}); GPUDirect needs `modprobe nvidia_peermem` or the open \
+        "NIXL cannot use GPU memory ({0}); GPUDirect needs `modprobe nvidia_peermem` or the open \
          driver's dma-buf, and UCX needs libnvidia-ml.so.1, and cuda_copy if UCX_TLS is set"
     )]
     GpuMemory(String),

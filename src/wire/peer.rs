@@ -93,7 +93,7 @@ pub fn greeting(hello: &pb::HelloReply) -> Result<Greeting, Failure> {
 /// What the sidecar that said this serves for host pools.
 pub fn support(hello: &pb::HelloReply) -> Support {
     let pb::HelloReply { tcp, nixl, libfabric, rdma_only, .. } = *hello;
-    Support { tcp, nixl, libfabric, rdma_only }
+    Support { tcp, nixl, libfabric, rdma_only, cuda_ipc: false }
 }
 
 impl pb::ReleaseRequest {
@@ -185,6 +185,7 @@ impl From<&Fetch> for pb::Fetch {
             bytes: fetch.bytes(),
             checksum: fetch.checksum,
             early: fetch.early.map(|roster| roster.0),
+            mapped: fetch.is_mapped,
             ..Self::default()
         }
     }
@@ -199,6 +200,7 @@ pub(super) fn fetch(fetch: &pb::Fetch) -> Result<Fetch, Failure> {
         range: fetch.offset..end.ok_or_else(|| malformed("a range"))?,
         checksum: fetch.checksum,
         early: fetch.early.map(RosterId),
+        is_mapped: fetch.mapped,
     })
 }
 
@@ -244,7 +246,7 @@ pub fn slots(reply: pb::SlotsReply) -> Result<SlotTable, Failure> {
         reply;
     let slots = SlotTable { metadata, base, slot_bytes, count, gpu_ordinal, machine };
     if pb::SlotsReply::from(&slots).checksum != checksum || slot_bytes < 4096 {
-        return Err(malformed("its NIXL metadata is damaged"));
+        return Err(malformed("the description of its slots is damaged"));
     }
     Ok(slots)
 }

@@ -18,21 +18,22 @@ impl From<&Roster> for pb::Opened {
             device: source.device.to_string(),
             made_with: source.layout.made_with().clone(),
         };
-        let Support { tcp, nixl, libfabric, rdma_only } = roster.support();
+        let Support { tcp, nixl, libfabric, rdma_only, cuda_ipc } = roster.support();
         Self {
             sources: roster.0.iter().map(source).collect(),
             tcp,
             nixl,
             libfabric,
             rdma_only,
+            cuda_ipc,
             ..Self::default()
         }
     }
 }
 
 pub(super) fn roster(opened: pb::Opened) -> Result<Roster, Box<dyn std::error::Error>> {
-    let pb::Opened { tcp, nixl, libfabric, rdma_only, .. } = opened;
-    let support = Support { tcp, nixl, libfabric, rdma_only };
+    let pb::Opened { tcp, nixl, libfabric, rdma_only, cuda_ipc, .. } = opened;
+    let support = Support { tcp, nixl, libfabric, rdma_only, cuda_ipc };
     let mut sources = Vec::new();
     for source in opened.sources {
         let layout = layout(pb::Layout::decode(&source.layout[..])?)?;

@@ -87,6 +87,10 @@ class Control:
         launches = map(str.split, self.lines("launches"))
         return [int(size) for name, size in launches if name == f"kvferry_{kernel}"]
 
+    def batches(self):
+        """The sizes of the copies of each batched DMA."""
+        return [list(map(int, line.split())) for line in self.lines("batches")]
+
     def hold(self, kind="hold"):
         (self.folder / kind).touch()
 
@@ -95,4 +99,4 @@ class Control:
         wait_for((self.folder / "held").exists, "a copy to start")
 
     def release(self):
-        self.clear("hold", "hold-one", "hold-launch")
+        self.clear("hold", "hold-one", "hold-launch", "hold-slots")

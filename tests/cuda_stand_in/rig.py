@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from pathlib import Path
 
 import kvferry
@@ -10,8 +11,12 @@ from cuda_stand_in import tensor
 from cuda_stand_in.library import Control
 from gpu.exact import SHORT
 from harness import Cluster, wait_for
+from harness.operate import showing_gpus
 
 HOST = None
+#: Its GPUs are in sysfs too. Any user but root would need a user namespace for that, which the
+#: stand-in's IPC cannot leave.
+MACHINE = [] if os.geteuid() else showing_gpus()
 
 _ids = itertools.count(1)
 
@@ -23,8 +28,9 @@ class Rig(Cluster):
         super().__init__()
         self.memory, self.chunked = memory, set()
 
-    def sidecar(self, env=None, **options):
+    def sidecar(self, env=None, prefix=(), **options):
         """The sidecar also gets the attribute ``driver``. Its GPUs' ordinals are not the ranks'."""
+        options["prefix"] = [*MACHINE, *prefix]
         control = Control(self.folder)
         env = control.env | {"CUDA_VISIBLE_DEVICES": "1,0"} | (env or {})
         sidecar = super().sidecar(env=env, **{"staging_size": "8MiB", "transport": "tcp"} | options)

@@ -5,13 +5,14 @@ import os
 import subprocess
 
 from cuda_stand_in.library import Control
+from cuda_stand_in.rig import MACHINE
 from harness import BINARY, ROOT
 
 
 def run(tmp_path, *command, **env):
     driver = Control(tmp_path)
     env = os.environ | {"UCX_NET_DEVICES": "lo"} | driver.env | env
-    ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
+    ran = subprocess.run([*MACHINE, *command], env=env, capture_output=True, text=True, timeout=240)
     assert driver.lines("violations") == []
     return ran, driver.lines("calls")
 

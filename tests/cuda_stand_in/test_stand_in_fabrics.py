@@ -1,13 +1,16 @@
 """What an outcome and `doctor` say of the way between two GPUs, with the stand-in driver."""
 
+import re
+
 import pytest
 
 from cuda_stand_in.library import Control
-from cuda_stand_in.rig import HOST
+from cuda_stand_in.rig import HOST, MACHINE
 from gpu.exact import move_exactly
+from harness import Handoff
 from harness.operate import doctor
 
-#: Without its CUDA transports, UCX refuses to register GPU memory.
+#: Without UCX's CUDA transports, no GPU memory is registered.
 NO_GPUDIRECT = {"UCX_TLS": "tcp,cma"}
 
 
@@ -16,9 +19,31 @@ def test_gpus_that_only_pcie_joins_are_not_said_to_use_nvlink(rig):
     assert move_exactly(*rig.ranks_on(ends, (0, 1)), 100).fabric == "pcie"
 
 
-def test_rdma_still_accepts_cuda_ipc_and_names_it(rig):
-    ends = rig.ends("rdma", env={"UCX_TLS": "all"})
-    assert move_exactly(*rig.ranks_on(ends), 100).fabric == "cuda_ipc"
+def test_rdma_starts_with_cuda_ipc_and_no_nic_and_never_uses_tcp(rig):
+    ends = rig.ends("rdma")
+    for gpus, fabric in [((0, 0), "cuda_ipc"), ((0, 1), "nvlink"), ((HOST, HOST), "shm")]:
+        assert move_exactly(*rig.ranks_on(ends, gpus), 100).fabric == fabric
+    outcome = Handoff(*rig.ranks_on(ends, (HOST, 0)), 100).offer().load().result(30)
+    assert outcome.reason == "transport_error", outcome
+
+
+@pytest.mark.parametrize("env", [{"UCX_TLS": "^cuda_ipc"}, {"CUDA_VISIBLE_DEVICES": ""}], ids=str)
+def test_rdma_does_not_start_with_neither_cuda_ipc_nor_a_nic(rig, env):
+    assert "would go over TCP" in rig.sidecar(transport="rdma", env=env, start=False).refusal()
+
+
+def test_doctor_passes_rdma_with_cuda_ipc_and_no_nic(tmp_path):
+    findings, of = examine(tmp_path, "--transport", "rdma", CUDA_VISIBLE_DEVICES="0")
+    assert [one for one in findings if one["verdict"] == "fail"] == []
+    assert of("rdma")[0]["verdict"] == "warn"
+    assert "by nixl over cuda_ipc" in of("transfer")[0]["found"]
+
+
+def test_ucx_is_told_to_register_a_gpus_slots_on_all_of_its_nics(rig):
+    """NIXL would choose only the nearest. Soft-RoCE cannot show that: its NICs are equally far."""
+    sidecar = rig.sidecar(transport="nixl", gpu_nics="all", env={"NIXL_LOG_LEVEL": "DEBUG"})
+    rig.rank(sidecar, "kv_producer", 0)
+    assert set(re.findall(r"MAX_HCA_PER_GPU=(\w+)", sidecar.log())) == {"inf"}
 
 
 @pytest.mark.parametrize("transport", ["auto", "nixl"])
@@ -33,7 +58,7 @@ def test_a_gpu_that_nixl_cannot_register_is_served_through_host_slots(rig, trans
 
 def examine(tmp_path, *flags, **env):
     driver = Control(tmp_path)
-    findings = doctor("--staging-size", "8MiB", *flags, env=driver.env | env)
+    findings = doctor("--staging-size", "8MiB", *flags, env=driver.env | env, prefix=MACHINE)
     assert driver.lines("violations") == []
     return findings, lambda check: [one for one in findings if one["check"] == check]
 

@@ -1,6 +1,6 @@
 """Exact bytes on every route, with the stand-in driver. This proves nothing about hardware.
 
-`nixl` is the real NIXL and UCX, whose CUDA transports run on the stand-in too.
+`nixl` is the real NIXL and UCX, whose CUDA transport runs on the stand-in too.
 """
 
 from collections import Counter
@@ -62,15 +62,15 @@ def test_gpus_without_peer_access_meet_in_host_memory(rig):
 @pytest.mark.parametrize(
     ("transport", "copier", "layout", "expected"),
     [
-        ("tcp", "auto", SHORT, KERNEL),
-        ("tcp", "auto", LONG, DMA),
-        ("tcp", "kernel", LONG, KERNEL),
-        ("local", "auto", LONG, KERNEL),
-        ("local", "dma", LONG, DMA),
-        ("local", "dma", SHORT, KERNEL),
+        ("tcp", "auto", SHORT, {KERNEL, DMA}),
+        ("tcp", "auto", LONG, {DMA}),
+        ("tcp", "kernel", LONG, {KERNEL, DMA}),
+        ("local", "auto", LONG, {KERNEL}),
+        ("local", "dma", LONG, {DMA}),
+        ("local", "dma", SHORT, {KERNEL}),
     ],
 )
-def test_a_chunk_costs_one_call_of_the_right_kind(rig, transport, copier, layout, expected):
+def test_a_chunk_costs_one_call_of_each_right_kind(rig, transport, copier, layout, expected):
     ends = rig.ends(transport, gpu_copy=copier, staging_size="256MiB")
     ranks = rig.ranks_on(ends, layout=layout)
     for sidecar in ends:
@@ -78,8 +78,8 @@ def test_a_chunk_costs_one_call_of_the_right_kind(rig, transport, copier, layout
     move_exactly(*ranks, 1024)
     for sidecar in set(ends):
         calls = Counter(sidecar.driver.take_calls())
-        assert set(calls) == {expected}
-        assert calls[expected] <= 8, "there are over a hundred pages"
+        assert set(calls) == expected
+        assert max(calls.values()) <= 8, "there are over a hundred pages"
 
 
 @pytest.mark.parametrize(("version", "expected"), [("13000", {KERNEL, DMA}), ("13010", {DMA})])

@@ -41,6 +41,17 @@ def mounting(*steps):
     return ["unshare", *user, "--mount", "sh", "-c", script, "sh"]
 
 
+def showing_gpus(*steps):
+    """The same, on a machine whose sysfs shows two NVIDIA GPUs, at the stand-in's addresses."""
+    devices = "/sys/bus/pci/devices"
+    make = [f"mount -t tmpfs none {devices}"]
+    for folder in (f"{devices}/0000:e{n}:00.0" for n in range(2)):
+        make.append(f"mkdir {folder}")
+        for name, value in {"vendor": "0x10de", "class": "0x030200", "device": "0x2330"}.items():
+            make.append(f"echo {value} >{folder}/{name}")
+    return mounting(*make, *steps)
+
+
 def get(url):
     """The status and the body."""
     try:

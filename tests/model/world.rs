@@ -22,7 +22,7 @@ use kvferry::{
         consumer::{self, Consumer, Event, LoadId, LoadRequest, Peer, PeerAction},
         producer::{self, Producer, TransferId},
     },
-    transport::nixl::pull_traits,
+    transport::pull_traits,
     wire,
 };
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};

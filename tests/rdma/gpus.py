@@ -1,6 +1,6 @@
 """Scenarios of the soft-RoCE machine that have pools on the CUDA stand-in.
 
-No NIC can reach the stand-in's memory, so this machine is one without GPUDirect.
+No NIC can reach the stand-in's memory, unless `STAND_IN_GPUDIRECT` opens it to the kernel.
 """
 
 import contextlib
@@ -10,11 +10,13 @@ from pathlib import Path
 from cuda_stand_in import tensor
 from cuda_stand_in.library import Control
 from cuda_stand_in.rig import HOST, Rig
+from gpu.exact import move_exactly
 from harness.operate import doctor, mounting
 from rdma.cable import load_over_rdma, queue_pairs_opened
 
 VERBS = "rc_verbs,ud_verbs,cuda_copy"
 BOTH = {"UCX_TLS": f"{VERBS},tcp", "UCX_NET_DEVICES": "rxe0:1,rxe1:1,lo"}
+EMULATION = {"UCX_PROTOS": "all"}
 #: UCX then takes the NICs to reach GPU memory, and learns better only from the kernel's refusal.
 CLAIMS_GPUDIRECT = mounting(
     "mount -t tmpfs none /sys/kernel/mm",
@@ -59,6 +61,42 @@ def rdma_goes_through_host_slots_where_the_kernel_refuses_gpu_memory(*_):
         load(rig.ranks_on(ends))
         for sidecar in ends:
             assert "ibv_reg_mr" in sidecar.log() and "no GPUDirect" in sidecar.log()
+
+
+def with_gpudirect(rig, **env):
+    return [
+        start(
+            rig,
+            "rdma",
+            prefix=CLAIMS_GPUDIRECT,
+            env=BOTH | {"UCX_NET_DEVICES": f"rxe{device}:1", "STAND_IN_GPUDIRECT": "1"} | env,
+        )
+        for device in (0, 1)
+    ]
+
+
+def a_gpu_whose_trial_read_works_is_read_in_its_own_slots(*_):
+    for env in [{}, EMULATION]:
+        with stand_in() as rig:
+            ends = with_gpudirect(rig, **env)
+            load_over_rdma(*rig.ranks_on(ends), 1, fabric="rdma", tokens=1000)
+            assert not any("no GPUDirect" in sidecar.log() for sidecar in ends)
+
+
+def a_gpu_whose_dma_buf_cannot_be_exported_goes_through_host_slots(*_):
+    for env in [{}, EMULATION]:
+        with stand_in() as rig:
+            ends = with_gpudirect(rig, STAND_IN_DMABUF="1", **env)
+            load(rig.ranks_on(ends))
+            assert all("a trial read by the NIC failed" in sidecar.log() for sidecar in ends)
+
+
+def cuda_ipc_is_kept_without_gpudirect_and_rdma_takes_over_where_it_fails(*_):
+    env = {"UCX_TLS": f"{VERBS},cuda_ipc", "UCX_NET_DEVICES": "rxe1:1"}
+    with stand_in() as rig:
+        ends = [start(rig, "auto", env=env | {"STAND_IN_NO_PEERS": "1"}) for _ in range(2)]
+        assert move_exactly(*rig.ranks_on(ends, (0, 0)), 1000).fabric == "cuda_ipc"
+        assert move_exactly(*rig.ranks_on(ends, (0, 1)), 1000).fabric == "rdma_host"
 
 
 def each_gpu_has_a_nic_of_its_own_unless_a_rule_names_another(*_):
@@ -117,6 +155,9 @@ def a_gpus_threads_stay_on_its_numa_node(*_):
 SCENARIOS = [
     auto_goes_through_host_slots_where_ucx_knows_of_no_gpudirect,
     rdma_goes_through_host_slots_where_the_kernel_refuses_gpu_memory,
+    a_gpu_whose_trial_read_works_is_read_in_its_own_slots,
+    a_gpu_whose_dma_buf_cannot_be_exported_goes_through_host_slots,
+    cuda_ipc_is_kept_without_gpudirect_and_rdma_takes_over_where_it_fails,
     each_gpu_has_a_nic_of_its_own_unless_a_rule_names_another,
     doctor_shows_each_gpus_nic_and_a_transfer_over_it,
 ]

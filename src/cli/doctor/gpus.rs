@@ -86,7 +86,7 @@ impl Gpu {
                 let found = format!("{name}: NIXL has no RDMA device to register its memory with");
                 Verdict::Note.of("gpudirect", found, "see the rdma check")
             }
-            None => ok("gpudirect", format!("{name}: its NICs have registered its memory")),
+            None => ok("gpudirect", format!("{name}: a NIC has read its memory")),
         }
     }
 
@@ -124,7 +124,7 @@ pub(super) fn limit(nics: &[Nic], fabric: &str) -> String {
         return format!("the CPU's copies and the network's speed over TCP, since {why}");
     }
     if fabric != Fabric::Rdma.as_str() {
-        return format!("not known, since UCX_TLS lets {fabric} carry it within this one");
+        return format!("not known, since {fabric} has carried it within this one");
     }
     let names = nics.iter().map(Nic::name).collect::<Vec<_>>().join("+");
     match nics.iter().map(carries).sum::<Option<u32>>().filter(|rate| *rate > 0) {

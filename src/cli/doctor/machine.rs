@@ -87,7 +87,12 @@ impl Machine {
     }
 
     fn rdma(&self, mode: Mode) -> Finding {
-        let unless_needed = |verdict| if mode == Mode::Rdma { Verdict::Fail } else { verdict };
+        let unless_needed = |verdict| match (mode, &self.gpus) {
+            // GPUs may need no more than CUDA IPC.
+            (Mode::Rdma, Ok(_)) => Verdict::Warn,
+            (Mode::Rdma, Err(_)) => Verdict::Fail,
+            _ => verdict,
+        };
         let list = |up| {
             let ports = self.ports.iter().filter(|port| port.1 == up).map(|port| port.0.as_str());
             ports.collect::<Vec<_>>().join(" ")

@@ -42,7 +42,12 @@ pub(super) async fn check(
     interfaces: &[String],
 ) -> Finding {
     let name = gpu.map_or("host".into(), |gpu| format!("GPU {}", gpu.place.ordinal));
-    let mut variables = variables(args, gpu, has_own_tls);
+    let mut variables = variables(args, gpu);
+    // They take the way that another machine would have, unless that would leave them none.
+    let needs_ipc = args.transport == Mode::Rdma && devices_on(Fabric::Rdma, interfaces).is_empty();
+    if !has_own_tls && !needs_ipc {
+        variables.push(("UCX_TLS", "^sm,cuda_ipc".into()));
+    }
     if args.transport == Mode::Nixl && !devices_on(Fabric::Tcp, interfaces).is_empty() {
         // They listen on loopback, and would inherit what confines doctor to other interfaces.
         let devices = [devices_on(Fabric::Rdma, interfaces), vec!["lo".into()]].concat();
@@ -67,12 +72,8 @@ pub(super) async fn check(
     ok("transfer", format!("{name}: {moved}; between machines its limit is {limit}"))
 }
 
-/// What gives the two sidecars these settings, and the way that another machine would have.
-fn variables(
-    args: &peering::Args,
-    gpu: Option<&Gpu>,
-    has_own_tls: bool,
-) -> Vec<(&'static str, OsString)> {
+/// What gives the two sidecars these settings.
+fn variables(args: &peering::Args, gpu: Option<&Gpu>) -> Vec<(&'static str, OsString)> {
     let mut variables = vec![
         ("KVFERRY_NIXL_BACKEND", args.nixl_backend.to_string().into()),
         ("KVFERRY_NUMA", format!("{:?}", args.numa).into()),
@@ -81,9 +82,6 @@ fn variables(
     if tempfile::tempfile().is_err() {
         // A pod's root is often read-only, and the sidecars need a folder for their sockets.
         variables.push(("TMPDIR", "/dev/shm".into()));
-    }
-    if !has_own_tls {
-        variables.push(("UCX_TLS", "^sm,cuda_ipc".into()));
     }
     let mut rule = "auto".into();
     if let Some(Gpu { place, assignment, .. }) = gpu {

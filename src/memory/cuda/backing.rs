@@ -4,22 +4,27 @@ use std::sync::Arc;
 
 use super::{
     buffer::{Buffer, Kind},
-    driver::LEAVE_ROOM,
+    context::Context,
     gpu::Gpu,
+    lent::Lent,
 };
-use crate::memory::{Device, Memory, regions::Span};
+use crate::{
+    layout::Run,
+    memory::{Device, Memory, regions::Span},
+};
 
 /// What a [`Memory`] from this module stands on.
 pub(super) struct Backing {
     pub(super) gpu: Arc<Gpu>,
     kind: Kind,
+    pub(super) lent: Option<Lent>,
     /// Gives the memory back when it is dropped.
     _owner: Box<dyn Send + Sync>,
 }
 
 impl Backing {
     pub(super) fn new(gpu: Arc<Gpu>, kind: Kind, owner: impl Send + Sync + 'static) -> Self {
-        Self { gpu, kind, _owner: Box::new(owner) }
+        Self { gpu, kind, lent: None, _owner: Box::new(owner) }
     }
 
     pub(super) fn kind(&self) -> Kind {
@@ -40,21 +45,12 @@ impl Backing {
             Kind::Pinned => true,
             _ if Arc::ptr_eq(gpu, &self.gpu) => true,
             Kind::Allocated => gpu.is_peer_of(&self.gpu),
-            Kind::Imported => false,
+            Kind::Imported | Kind::Peer => false,
         }
     }
 }
 
 impl Memory {
-    /// Memory for slots on a GPU.
-    pub(in crate::memory) fn on_gpu(uuid: &str, bytes: u64) -> Result<Self, String> {
-        let gpu = Gpu::open(uuid)?;
-        let buffer = Buffer::allocate(&gpu.context, bytes).map_err(|error| {
-            format!("cannot allocate {bytes} bytes of staging on {uuid} ({error}); {LEAVE_ROOM}")
-        })?;
-        Ok(whole(gpu, buffer))
-    }
-
     /// Memory for slots on the host, which every GPU can reach.
     pub(in crate::memory) fn pinned(uuid: &str, bytes: u64) -> Result<Self, String> {
         let gpu = Gpu::open(uuid)?;
@@ -64,11 +60,33 @@ impl Memory {
                  memory limit, or lower --staging-size"
             )
         })?;
-        Ok(whole(gpu, buffer))
+        let span = Span { base: buffer.address as usize, bytes };
+        Ok(Backing::new(gpu, Kind::Pinned, buffer).into_memory(vec![span]))
+    }
+
+    /// Writes to a GPU's slots before any is in use, and blocks meanwhile.
+    pub fn upload(&self, offset: u64, data: &[u8]) -> Result<(), String> {
+        let (context, to) = self.locate_on_gpu(offset, data.len())?;
+        // SAFETY: the range has been checked against this memory.
+        unsafe { context.upload(to, data) }.map_err(|error| error.to_string())
+    }
+
+    /// Reads from them on the same terms.
+    pub fn download(&self, offset: u64, data: &mut [u8]) -> Result<(), String> {
+        let (context, from) = self.locate_on_gpu(offset, data.len())?;
+        // SAFETY: the range has been checked against this memory.
+        unsafe { context.download(from, data) }.map_err(|error| error.to_string())
+    }
+
+    fn locate_on_gpu(&self, offset: u64, bytes: usize) -> Result<(&Context, u64), String> {
+        let slots = self.cuda().filter(|backing| backing.kind == Kind::Allocated);
+        let context = &slots.ok_or("these are no GPU's slots")?.gpu.context;
+        let address = self.locate(&Run::contiguous(0, offset, bytes as u64));
+        Ok((context, address.map_err(|failure| failure.to_string())? as u64))
     }
 
     /// If this is on a GPU, makes that GPU the calling thread's and returns its ordinal. UCX picks
-    /// its NIC, and opens peers' slots, by the thread's GPU.
+    /// its NIC by the thread's GPU.
     pub fn bind_thread(&self) -> Result<Option<u32>, String> {
         let Some(Backing { gpu, .. }) = self.on_a_gpu() else { return Ok(None) };
         gpu.context.bind().map_err(|error| error.to_string())?;
@@ -88,9 +106,4 @@ impl Memory {
     pub(super) fn on_a_gpu(&self) -> Option<&Backing> {
         self.cuda().filter(|backing| backing.kind() != Kind::Pinned)
     }
-}
-
-fn whole(gpu: Arc<Gpu>, buffer: Buffer) -> Memory {
-    let span = Span { base: buffer.address as usize, bytes: buffer.bytes };
-    Backing::new(gpu, buffer.kind, buffer).into_memory(vec![span])
 }

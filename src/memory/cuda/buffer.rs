@@ -15,6 +15,8 @@ pub(super) enum Kind {
     Allocated,
     /// Another process's, on a GPU. A [`Buffer`] of this kind is mapped by CUDA IPC.
     Imported,
+    /// Another sidecar's slots, which may be on any GPU.
+    Peer,
     /// Host memory that every GPU can reach, at the same address.
     Pinned,
 }
@@ -44,6 +46,15 @@ impl Buffer {
         Ok(Self { context: context.clone(), kind: Kind::Pinned, address: address as u64, bytes })
     }
 
+    /// The handle by which another process imports an allocation.
+    pub fn export(&self) -> Result<[u8; 64], Error> {
+        self.context.bind()?;
+        let mut handle = CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the pointer is to a local, and the address is the buffer's.
+        unsafe { cu!(cuIpcGetMemHandle(&mut handle, self.address)) }?;
+        Ok(handle.reserved.map(|byte| byte as _))
+    }
+
     /// Its size is the driver's word, not the engine's. The driver counts repeated imports.
     pub fn import(context: &Arc<Context>, handle: [u8; 64]) -> Result<Self, Error> {
         context.bind()?;
@@ -67,7 +78,7 @@ impl Drop for Buffer {
         let freed = self.context.bind().and_then(|()| unsafe {
             match self.kind {
                 Kind::Allocated => cu!(cuMemFree_v2(self.address)),
-                Kind::Imported => cu!(cuIpcCloseMemHandle(self.address)),
+                Kind::Imported | Kind::Peer => cu!(cuIpcCloseMemHandle(self.address)),
                 Kind::Pinned => cu!(cuMemFreeHost(self.address as *mut c_void)),
             }
         });

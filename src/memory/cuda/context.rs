@@ -5,7 +5,7 @@
 
 use std::{ptr, sync::Arc};
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUuuid};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult, CUuuid};
 
 use super::driver::{self, Error, LEAVE_ROOM, cu};
 
@@ -15,6 +15,19 @@ pub(super) struct Visible {
     pub uuid: Arc<str>,
     pub ordinal: u32,
     device: CUdevice,
+}
+
+impl Visible {
+    /// It fails if the driver is older than the attribute.
+    pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32, Error> {
+        let mut value = 0;
+        // SAFETY: listing the GPUs has loaded the driver, and the pointer is to a local.
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.device)) }.map(|()| value)
+    }
+
+    pub fn has(&self, attribute: CUdevice_attribute) -> Result<bool, Error> {
+        Ok(self.attribute(attribute)? != 0)
+    }
 }
 
 pub(super) fn visible() -> Result<Vec<Visible>, String> {
@@ -67,6 +80,27 @@ impl Context {
     pub fn bind(&self) -> Result<(), Error> {
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe { cu!(cuCtxSetCurrent(self.handle)) }
+    }
+
+    /// Returns once the bytes have landed.
+    ///
+    /// # Safety
+    /// The range at `to` is mapped for this GPU.
+    pub unsafe fn upload(&self, to: u64, data: &[u8]) -> Result<(), Error> {
+        self.bind()?;
+        // SAFETY: the caller's promise. The first call may return before its bytes have landed.
+        unsafe {
+            cu!(cuMemcpyHtoD_v2(to, data.as_ptr().cast(), data.len()))?;
+            cu!(cuCtxSynchronize())
+        }
+    }
+
+    /// # Safety
+    /// The range at `from` is mapped for this GPU.
+    pub unsafe fn download(&self, from: u64, data: &mut [u8]) -> Result<(), Error> {
+        self.bind()?;
+        // SAFETY: the caller's promise, and the driver has filled `data` when it returns.
+        unsafe { cu!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), from, data.len())) }
     }
 
     /// Lets this GPU reach what the process allocates on `other`, if the hardware can.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{
+    backing::Backing,
     buffer::Kind,
     extent::Extent,
     gpu::Gpu,
@@ -74,37 +75,53 @@ async fn run(
     let (source, target) = (from.memory(), to.memory());
     let near = [(target, source), (source, target)].into_iter().find(|(a, b)| a.reaches(b));
     let gpu = near.and_then(|(near, _)| near.on_a_gpu()).ok_or_else(out_of_reach)?.gpu.clone();
-    let is_pool = |memory: &Memory| memory.cuda().is_some_and(|b| b.kind() == Kind::Imported);
-    let direction = match (is_pool(source), is_pool(target)) {
-        (true, true) => Direction::PoolToPool,
-        (true, false) => Direction::Gather,
-        (false, _) => Direction::Scatter,
+    let kind = |memory: &Memory| memory.cuda().map(Backing::kind);
+    let direction = match (kind(source), kind(target)) {
+        (Some(Kind::Peer), _) => Direction::Read,
+        (Some(Kind::Imported), Some(Kind::Imported)) => Direction::PoolToPool,
+        (Some(Kind::Imported), _) => Direction::Gather,
+        (_, Some(Kind::Pinned)) => Direction::Gather,
+        _ => Direction::Scatter,
     };
-    let is_within_gpu = source.device() == target.device();
-    // A checksum needs a time slice in any case, and its copy costs little more in that slice.
-    let by_dma = checksum.is_none() && may_use_dma(&gpu, direction, is_within_gpu);
-    let engine = if by_dma && is_long(&moves) { Engine::Dma } else { Engine::Kernel };
+    let crosses = direction == Direction::Read || source.device() != target.device();
+    let engine = match (crosses, &checksum) {
+        (true, Some(_)) => return Err(out_of_reach()),
+        (true, None) => Engine::Dma,
+        (false, None) if prefers_dma(&gpu, direction) && is_long(moves.iter().map(|m| &m.to)) => {
+            Engine::Dma
+        }
+        // A checksum needs a time slice in any case, and its copy costs little more in that slice.
+        (false, _) => Engine::Kernel,
+    };
     let work = Work { tiles: tiles::of_moves(source, target, &moves, engine)?, checksum };
     drop(moves);
     // SAFETY: the work has been checked against the holders' regions, which this GPU reaches.
     unsafe { gpu.queue.run((engine, direction), work, vec![from, to]) }.await
 }
 
-fn may_use_dma(gpu: &Gpu, direction: Direction, is_within_gpu: bool) -> bool {
-    gpu.has_dma
+/// Whether these runs of a pool should go straight to or from memory outside their GPU, on which
+/// `slots` are. Otherwise the kernel should pack them there, so that they cross in one piece.
+pub(in crate::memory) fn crosses_directly(slots: &Memory, runs: &[Run]) -> bool {
+    let Some(Backing { gpu, .. }) = slots.on_a_gpu() else { return true };
+    let may_batch = gpu.has_batches && options().copier != Copier::Kernel;
+    matches!(runs, [Run { count: 1, .. }]) || (may_batch && is_long(runs.iter()))
+}
+
+/// For long runs within one GPU.
+fn prefers_dma(gpu: &Gpu, direction: Direction) -> bool {
+    gpu.has_batches
         && match options().copier {
-            Copier::Auto if direction == Direction::PoolToPool => false,
             // The driver's own kernels would wait for time slices as ours does, and be slower.
-            Copier::Auto => gpu.has_dma_within || !is_within_gpu,
+            Copier::Auto => gpu.has_dma_within && direction != Direction::PoolToPool,
             Copier::Dma => true,
             Copier::Kernel => false,
         }
 }
 
 /// By the mean, so that the pages cut short at a chunk's ends do not cost it a launch.
-fn is_long(moves: &[Move]) -> bool {
-    let bytes: u64 = moves.iter().map(|one| one.to.total()).sum();
-    let stretches: u64 = moves.iter().map(|one| one.to.count).sum();
+fn is_long<'a>(runs: impl Iterator<Item = &'a Run> + Clone) -> bool {
+    let bytes: u64 = runs.clone().map(Run::total).sum();
+    let stretches: u64 = runs.map(|run| run.count).sum();
     bytes >= stretches.saturating_mul(SHORTEST_FOR_DMA)
 }
 

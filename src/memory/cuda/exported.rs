@@ -1,7 +1,5 @@
 //! A GPU pool from the worker's side, for `kvferry demo` and `kvferry bench`.
 
-use cudarc::driver::sys::CUipcMemHandle;
-
 use super::{
     buffer::Buffer,
     context::{self, Context},
@@ -23,14 +21,12 @@ impl Exported {
         let context = Context::retain(gpu)?;
         let make = || {
             let buffer = Buffer::allocate(&context, bytes)?;
-            let mut handle = CUipcMemHandle { reserved: [0; 64] };
             // SAFETY: the range is the buffer, whose making has bound the context.
             unsafe {
                 cu!(cuMemsetD8_v2(buffer.address, 0, bytes as usize))?;
                 cu!(cuCtxSynchronize())?;
-                cu!(cuIpcGetMemHandle(&mut handle, buffer.address))?;
             }
-            Ok(Self { buffer, handle: handle.reserved.map(|byte| byte as _) })
+            Ok(Self { handle: buffer.export()?, buffer })
         };
         make().map_err(|error: Error| {
             format!("cannot make a pool of {bytes} bytes on {}: {error}", context.gpu.uuid)
@@ -44,30 +40,21 @@ impl Exported {
     }
 
     pub fn upload(&self, offset: u64, data: &[u8]) -> Result<(), String> {
-        // SAFETY: `at` has checked the range, and the driver has read `data` by the time it returns.
-        self.at(offset, data.len(), |to| unsafe {
-            cu!(cuMemcpyHtoD_v2(to, data.as_ptr().cast(), data.len()))
-        })
+        let to = self.locate(offset, data.len())?;
+        // SAFETY: the range is within the buffer.
+        unsafe { self.buffer.context.upload(to, data) }.map_err(|error| error.to_string())
     }
 
     pub fn download(&self, offset: u64, data: &mut [u8]) -> Result<(), String> {
-        // SAFETY: `at` has checked the range, and the driver has filled `data` when it returns.
-        self.at(offset, data.len(), |from| unsafe {
-            cu!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), from, data.len()))
-        })
+        let from = self.locate(offset, data.len())?;
+        // SAFETY: the range is within the buffer.
+        unsafe { self.buffer.context.download(from, data) }.map_err(|error| error.to_string())
     }
 
-    fn at(
-        &self,
-        offset: u64,
-        bytes: usize,
-        copy: impl FnOnce(u64) -> Result<(), Error>,
-    ) -> Result<(), String> {
-        if offset.checked_add(bytes as u64).is_none_or(|end| end > self.buffer.bytes) {
-            return Err(format!("{bytes} bytes at {offset} are outside the pool"));
+    fn locate(&self, offset: u64, bytes: usize) -> Result<u64, String> {
+        match offset.checked_add(bytes as u64) {
+            Some(end) if end <= self.buffer.bytes => Ok(self.buffer.address + offset),
+            _ => Err(format!("{bytes} bytes at {offset} are outside the pool")),
         }
-        let copied = self.buffer.context.bind().and_then(|()| copy(self.buffer.address + offset));
-        // SAFETY: it takes no arguments. A copy to the GPU may return before its bytes have landed.
-        copied.and_then(|()| unsafe { cu!(cuCtxSynchronize()) }).map_err(|error| error.to_string())
     }
 }

@@ -13,8 +13,9 @@ use super::{
     kernels::Kernels,
     lane::{Lane, Permit, When, Work},
     library::{GIVE_EVERY_GPU, has_symbol},
+    mps,
     options::options,
-    queue::{LANES, Queue},
+    queue::{Direction, LANES, Queue},
     tiles::{Engine, Tile},
 };
 
@@ -27,7 +28,7 @@ pub(super) struct Gpu {
     pub context: Arc<Context>,
     pub queue: Arc<Queue>,
     /// Whether the driver has batched copies.
-    pub has_dma: bool,
+    pub has_batches: bool,
     /// Whether those need no time slice even within this GPU.
     pub has_dma_within: bool,
     /// The ordinals of the GPUs whose slots this one can reach.
@@ -49,6 +50,7 @@ impl Gpu {
                  CUDA_VISIBLE_DEVICES, or {GIVE_EVERY_GPU}"
             ));
         };
+        mps::refuse(found)?;
         let _near = super::numa::NearGpu::enter(uuid);
         let gpu = Arc::new(Self::start(Context::retain(found.clone())?)?);
         for other in open.iter() {
@@ -71,19 +73,29 @@ impl Gpu {
         let kernels = Kernels::load(&context).map_err(broken)?;
         let lanes = LANES.into_iter().map(|(engine, _)| Lane::new(&context, kernels, engine));
         let mut lanes = lanes.collect::<Result<Vec<_>, _>>().map_err(broken)?;
-        let [kernel_lane, .., dma_lane] = &mut lanes[..] else { unreachable!("there are eight") };
+        let [kernel_lane, .., dma_lane] = &mut lanes[..] else { unreachable!("there are nine") };
         rehearse(&context, kernel_lane, Engine::Kernel).map_err(broken)?;
-        let dma = match has_symbol("cuMemcpyBatchAsync") {
+        let batches = match has_symbol("cuMemcpyBatchAsync") {
             true => rehearse(&context, dma_lane, Engine::Dma).map_err(|error| error.to_string()),
             false => Err("the driver is older than 570".into()),
         };
-        if let Err(why) = &dma {
-            tracing::warn!(gpu = %uuid, "no batched DMA, so the kernel makes every copy: {why}");
+        if let Err(why) = &batches {
+            tracing::warn!(gpu = %uuid, "no batched DMA, so the kernel gathers every page: {why}");
+        }
+        for ((lane, _), (_, direction)) in lanes.iter_mut().zip(LANES) {
+            // A peer's GPU may be one that this process cannot see. Plain copies are known to work then.
+            lane.has_batches = batches.is_ok() && direction != Direction::Read;
         }
         let queue = Queue::start(uuid, lanes, options().stall)
             .map_err(|error| format!("cannot start a GPU's threads: {error}"))?;
         let has_dma_within = driver::version().is_ok_and(|version| version >= HEEDS_OVERLAP_FROM);
-        Ok(Self { context, queue, has_dma: dma.is_ok(), has_dma_within, peers: RwLock::default() })
+        Ok(Self {
+            context,
+            queue,
+            has_batches: batches.is_ok(),
+            has_dma_within,
+            peers: RwLock::default(),
+        })
     }
 
     fn meet(&self, other: &Self) {

@@ -78,6 +78,8 @@ pub(super) struct Lane {
     tiles_written: usize,
     /// For the wait when the table is full.
     drained: Event,
+    /// Otherwise DMA takes a call for each stretch.
+    pub has_batches: bool,
 }
 
 // SAFETY: the kernels' handles belong to a context, not to a thread.
@@ -105,7 +107,7 @@ impl Lane {
             .then(|| Buffer::pin(context, (TABLE_TILES * size_of::<Tile>()) as u64))
             .transpose()?;
         let drained = shared.stream.new_event()?;
-        Ok((Self { shared, kernels, table, tiles_written: 0, drained }, permits))
+        Ok((Self { shared, kernels, table, tiles_written: 0, drained, has_batches: true }, permits))
     }
 
     /// Waits only if the table is full. A call that fails may have enqueued a part of the work.
@@ -162,7 +164,7 @@ impl Lane {
         while !tiles.is_empty() {
             let Some(table) = &self.table else {
                 // SAFETY: promised to `enqueue`.
-                return unsafe { stream.copy_by_dma(tiles) };
+                return unsafe { stream.copy_by_dma(tiles, self.has_batches) };
             };
             let at = self.tiles_written % TABLE_TILES;
             let now;

@@ -2,7 +2,7 @@
 
 use std::{sync::OnceLock, time::Duration};
 
-/// What copies long runs. The kernel always copies short ones.
+/// What copies long runs. The kernel always copies short ones, and only DMA ever leaves a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Copier {
     /// DMA, except from pool to pool, and before driver 590 for any copy within one GPU
@@ -26,6 +26,6 @@ pub fn configure(options: Options) {
     OPTIONS.get_or_init(|| options);
 }
 
-pub(super) fn options() -> Options {
+pub(in crate::memory) fn options() -> Options {
     *OPTIONS.get_or_init(|| Options { copier: Copier::Auto, stall: Duration::from_secs(5) })
 }

@@ -36,13 +36,15 @@ pub(super) enum Direction {
     /// From a slot into a pool, or zeroes.
     Scatter,
     PoolToPool,
+    /// From another sidecar's slot into ours.
+    Read,
 }
 
 pub(super) type Purpose = (Engine, Direction);
 
-/// The driver gives a context eight hardware queues. DMA costs its thread time for each stretch, so
-/// the directions that feed a link have two lanes of it.
-pub(super) const LANES: [Purpose; 8] = [
+/// The driver gives a context eight hardware queues, and only `--gpu-copy dma` uses the last lane. DMA
+/// costs its thread time for each stretch, so the directions that feed a link have two lanes of it.
+pub(super) const LANES: [Purpose; 9] = [
     (Engine::Kernel, Direction::Gather),
     (Engine::Kernel, Direction::Scatter),
     (Engine::Kernel, Direction::PoolToPool),
@@ -50,6 +52,7 @@ pub(super) const LANES: [Purpose; 8] = [
     (Engine::Dma, Direction::Gather),
     (Engine::Dma, Direction::Scatter),
     (Engine::Dma, Direction::Scatter),
+    (Engine::Dma, Direction::Read),
     (Engine::Dma, Direction::PoolToPool),
 ];
 /// A batch is answered as a whole, so it takes no further job once it has this many tiles.

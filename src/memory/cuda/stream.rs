@@ -13,6 +13,10 @@ use super::{
     tiles::Tile,
 };
 
+/// The most copies in one call. Driver 580 is reported to crash on 51,828 (vllm-project/vllm issue
+/// 49276), and this many are at least 28 MiB, beside which a call costs nothing.
+const BATCH_COPIES: usize = 1024;
+
 pub(super) struct Stream {
     pub context: Arc<Context>,
     pub handle: CUstream,
@@ -72,19 +76,27 @@ impl Stream {
         }
     }
 
-    /// Enqueues one batch of DMA copies.
+    /// Enqueues DMA copies.
     ///
     /// # Safety
     /// The context is bound. The tiles lie in memory that its GPU can reach until they have run.
-    pub unsafe fn copy_by_dma(&self, tiles: &[Tile]) -> Result<(), Error> {
-        let (mut sources, mut targets, mut sizes) = (Vec::new(), Vec::new(), Vec::new());
-        for tile in tiles {
-            for at in 0..u64::from(tile.count) {
-                sources.push(tile.from + at * tile.from_stride);
-                targets.push(tile.to + at * tile.to_stride);
-                sizes.push(tile.bytes as usize);
-            }
+    pub unsafe fn copy_by_dma(&self, tiles: &[Tile], in_batches: bool) -> Result<(), Error> {
+        let mut stretches = tiles.iter().flat_map(Tile::stretches).peekable();
+        while in_batches && stretches.peek().is_some() {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy_batch(stretches.by_ref().take(BATCH_COPIES)) }?;
         }
+        // SAFETY: the caller's promise.
+        stretches.try_for_each(|(from, to, bytes)| unsafe {
+            cu!(cuMemcpyAsync(to, from, bytes, self.handle))
+        })
+    }
+
+    unsafe fn copy_batch(
+        &self,
+        stretches: impl Iterator<Item = (u64, u64, usize)>,
+    ) -> Result<(), Error> {
+        let (mut sources, mut targets, mut sizes): (Vec<_>, Vec<_>, Vec<_>) = stretches.collect();
         let unused =
             CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID, id: 0 };
         let mut attributes = CUmemcpyAttributes {

@@ -30,6 +30,13 @@ impl Tile {
     pub(super) fn contiguous(from: u64, to: u64, bytes: u32) -> Self {
         Self { from, to, from_stride: 0, to_stride: 0, veto: 0, bytes, count: 1 }
     }
+
+    /// The source, the target and the size of each.
+    pub(super) fn stretches(&self) -> impl Iterator<Item = (u64, u64, usize)> {
+        (0..u64::from(self.count)).map(|at| {
+            (self.from + at * self.from_stride, self.to + at * self.to_stride, self.bytes as usize)
+        })
+    }
 }
 
 /// The part of a GPU that does a copy.

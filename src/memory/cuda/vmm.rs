@@ -1,4 +1,4 @@
-//! Another process's chunks from `cuMemCreate`, mapped end to end.
+//! Chunks from `cuMemCreate`, mapped end to end.
 //!
 //! A chunk's handle and descriptor are released as soon as it is mapped. The mapping alone then
 //! keeps the memory allocated, so unmapping is all that a dead engine's memory waits for.
@@ -11,9 +11,13 @@ use std::{
 };
 
 use cudarc::driver::sys::{
+    CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
+    },
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
     CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUresult,
 };
 
 use super::{
@@ -34,10 +38,25 @@ pub enum SharedHandle {
 
 /// What the sizes of a GPU's chunks are multiples of.
 pub(super) fn granularity(context: &Context) -> Result<u64, Error> {
+    granularity_of(
+        context,
+        &properties(context, CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE),
+    )
+}
+
+fn granularity_of(context: &Context, properties: &CUmemAllocationProp) -> Result<u64, Error> {
     context.bind()?;
-    let properties = CUmemAllocationProp {
+    let which = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let mut bytes = 0;
+    // SAFETY: the driver writes only to the local.
+    unsafe { cu!(cuMemGetAllocationGranularity(&mut bytes, properties, which)) }?;
+    Ok(bytes as u64)
+}
+
+fn properties(context: &Context, handles: CUmemAllocationHandleType) -> CUmemAllocationProp {
+    CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+        requestedHandleTypes: handles,
         location: location(context),
         win32HandleMetaData: ptr::null_mut(),
         allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
@@ -46,12 +65,7 @@ pub(super) fn granularity(context: &Context) -> Result<u64, Error> {
             usage: 0,
             reserved: [0; 4],
         },
-    };
-    let which = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let mut bytes = 0;
-    // SAFETY: the pointers are to locals.
-    unsafe { cu!(cuMemGetAllocationGranularity(&mut bytes, &properties, which)) }?;
-    Ok(bytes as u64)
+    }
 }
 
 fn location(context: &Context) -> CUmemLocation {
@@ -63,7 +77,7 @@ fn location(context: &Context) -> CUmemLocation {
 pub(super) struct Reservation {
     context: Arc<Context>,
     pub address: u64,
-    bytes: u64,
+    pub bytes: u64,
     /// The size of each mapping. The driver unmaps only whole ones.
     mappings: Vec<u64>,
     filled: u64,
@@ -106,12 +120,53 @@ impl Reservation {
         let mut handle = 0;
         // SAFETY: the driver only reads the shared handle, and checks it.
         unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, shared, kind)) }?;
+        self.map_and_release(handle, chunk.bytes)
+    }
+
+    /// At least `bytes` bytes of new memory that NICs can register, and their fabric handle. `None`
+    /// means that the GPU has no such handles, or that this process has no IMEX channel.
+    pub fn with_fabric_handle(
+        context: &Arc<Context>,
+        bytes: u64,
+    ) -> Result<Option<(Self, [u8; 64])>, Error> {
+        let has = |attribute| context.gpu.has(attribute).unwrap_or(false);
+        if !has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
+            return Ok(None);
+        }
+        let fabric = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC;
+        let mut properties = properties(context, fabric);
+        properties.allocFlags.gpuDirectRDMACapable =
+            has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED).into();
+        let create = || {
+            let granularity = granularity_of(context, &properties)?;
+            let bytes = bytes.checked_next_multiple_of(granularity).unwrap_or(bytes);
+            let mut reservation = Self::new(context, bytes, granularity)?;
+            let (mut handle, mut shared) = (0, [0u8; 64]);
+            // SAFETY: the pointers are to locals, and a fabric handle has 64 bytes.
+            let exported = unsafe {
+                cu!(cuMemCreate(&mut handle, bytes as usize, &properties, 0))?;
+                cu!(cuMemExportToShareableHandle(shared.as_mut_ptr().cast(), handle, fabric, 0))
+            };
+            reservation.map_and_release(handle, bytes).and(exported)?;
+            reservation.grant_access().map(|()| (reservation, shared))
+        };
+        match create() {
+            Err(error) if error.code != CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                tracing::debug!(gpu = %context.gpu.uuid, "no fabric handles: {error}");
+                Ok(None)
+            }
+            created => created.map(Some),
+        }
+    }
+
+    /// There must be room for the chunk.
+    fn map_and_release(&mut self, handle: u64, bytes: u64) -> Result<(), Error> {
         let at = self.address + self.filled;
         // SAFETY: the range is an unmapped part of the reservation.
-        let mapped = unsafe { cu!(cuMemMap(at, chunk.bytes as usize, 0, handle, 0)) };
+        let mapped = unsafe { cu!(cuMemMap(at, bytes as usize, 0, handle, 0)) };
         if mapped.is_ok() {
-            self.mappings.push(chunk.bytes);
-            self.filled += chunk.bytes;
+            self.mappings.push(bytes);
+            self.filled += bytes;
         }
         // SAFETY: the handle is ours, and is not used again.
         mapped.and(unsafe { cu!(cuMemRelease(handle)) })

@@ -261,7 +261,7 @@ impl Path {
         let timeouts = &cx.config.timeouts;
         let longest = match self.transport.scope {
             Scope::Address => timeouts.longest_address_probe,
-            Scope::Devices | Scope::Local => timeouts.longest_fabric_probe,
+            Scope::Devices | Scope::Gpus | Scope::Local => timeouts.longest_fabric_probe,
         };
         timeouts.backoff(self.strikes, longest)
     }

@@ -8,7 +8,7 @@ use std::{
 
 use super::control::Control;
 use crate::{
-    handoff::{Address, Failure, Reason},
+    handoff::{Address, Device, Failure, Reason},
     session::{
         ConnectError, Devices, FetchId, PathTraits, Scope, Support,
         action::{Context, Notice, PathId, PeerAction},
@@ -102,7 +102,10 @@ impl Paths {
         })?;
         let mut paths = Vec::new();
         for (tier, transport) in cx.config.transports.clone().into_iter().enumerate() {
-            if (transport.scope == Scope::Local) != (sidecar == cx.config.sidecar) {
+            let has_host = [&devices.ours, &devices.theirs].contains(&&Device::Host);
+            if (transport.scope == Scope::Local) != (sidecar == cx.config.sidecar)
+                || (transport.scope == Scope::Gpus && has_host)
+            {
                 continue;
             }
             let by_address = transport.scope == Scope::Address;

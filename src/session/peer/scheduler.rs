@@ -342,6 +342,7 @@ impl Scheduler {
             range,
             checksum: wants_checksum(cx.config.checksums, self.checksums, traits),
             early: wanted.early,
+            is_mapped: traits.fabric.is_mapped(),
         };
         let is_busy = stream.has_backlog() && !stream.is_small();
         let mark = path.controller.began(cx, fetch.bytes(), is_busy);

@@ -18,16 +18,16 @@ use super::{
     library::Library,
     opening::{self, Facts},
     scouts::Scouts,
-    slots,
     ucx_log::fabric_of,
 };
 use crate::{
-    handoff::{Device, Reason, SidecarId, SlotId},
+    handoff::{Device, SidecarId, SlotId},
     layout::Run,
     memory::{DeviceStaging, Holder, Slot, Staging},
     session::{ConnectError, Fabric, SlotTable, TransferError},
     transport::{
         settings::NixlBackend,
+        slots,
         timing::{GREETING_CHECK, START_TIME},
         unavailable::Unavailable,
     },
@@ -274,8 +274,7 @@ impl Remote {
     }
 
     fn ends(&self, theirs: SlotId, ours: &Slot, bytes: u64) -> Result<Ends, TransferError> {
-        let theirs = (slots::address(self.slots(), theirs, bytes))
-            .ok_or_else(|| Reason::TransportError.because("the peer named a slot that it lacks"))?;
+        let theirs = slots::address(self.slots(), theirs, bytes)?;
         Ok((theirs, ours.memory().locate(&ours.run(bytes)?)?, bytes))
     }
 

@@ -32,10 +32,10 @@ pub(super) struct Setup {
 impl Setup {
     fn ucx_settings(&self) -> Vec<(&'static str, String)> {
         let mut settings = vec![("num_workers", self.workers.to_string())];
-        if self.is_inbox {
-            // NIXL drops the first of these if UCX_TLS is set.
-            settings.push(("engine_config", "TLS=tcp,SHM_DEVICES=".into()));
-        }
+        // NIXL drops each of these whose variable is set. CUDA IPC, which the sidecar does itself, is
+        // the one transport within a host whose device is not `memory`.
+        let config = if self.is_inbox { "TLS=tcp,SHM_DEVICES=" } else { "SHM_DEVICES=memory" };
+        settings.push(("engine_config", config.into()));
         if !self.devices.is_empty() {
             // NIXL splits this at ", " and adds ":1" to each part. So the list goes as one part,
             // and ends in a name that is right with that ending, or else is harmless with it.

@@ -20,7 +20,9 @@ use nixl_sys::{
 };
 use tokio::sync::oneshot;
 
-use super::{backend::mem_type, library::Library, names::Names, opening::Backends, ucx_log};
+use super::{
+    backend::mem_type, environment::can_emulate_reads, library::Library, opening::Backends, ucx_log,
+};
 use crate::{
     handoff::{Failure, Reason},
     memory::{SlotPool, Staging},
@@ -290,7 +292,7 @@ impl Driver {
 
     fn load(&mut self, target: &Target) -> Result<(String, Endpoint), NixlFailure> {
         let SlotTable { metadata, gpu_ordinal, .. } = &target.slots;
-        let gpu_ends = [self.our_gpu(target), *gpu_ordinal].iter().flatten().count();
+        let has_gpu = self.our_gpu(target).or(*gpu_ordinal).is_some();
         let peer = (self.peers.get_mut(metadata).filter(|peer| !peer.broken))
             .ok_or(NixlFailure::Closing)?;
         if let Some(loaded) = &peer.loaded {
@@ -320,8 +322,7 @@ impl Driver {
         } else {
             let (name, log) = ucx_log::capture(|| client.agent.load_remote_md(metadata));
             peer.devices = log.lanes().join(" ").into();
-            let can_emulate = Names::of_variable("UCX_PROTOS").allows("get/am/bcopy");
-            (name.map_err(NixlFailure::NoEndpoint)?, log.fabric(gpu_ends, can_emulate))
+            (name.map_err(NixlFailure::NoEndpoint)?, log.fabric(has_gpu, can_emulate_reads()))
         };
         Ok(peer.loaded.insert((name, Endpoint { fabric, number: self.endpoints })).clone())
     }

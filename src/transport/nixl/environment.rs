@@ -1,12 +1,16 @@
 //! The variables of NIXL, UCX and libfabric, which are set once, before any of them is loaded.
 
-use std::{env, fs, path::Path, sync::OnceLock};
+use std::{
+    env, fs,
+    path::Path,
+    sync::{LazyLock, OnceLock},
+};
 
-use super::reach::Reach;
+use super::{names::Names, reach::Reach};
 use crate::transport::{
-    settings::{Mode, NixlBackend},
+    settings::NixlBackend,
     timing,
-    topology::{Nic, Topology},
+    topology::{Nic, Topology, shows_gpu},
     unavailable::Unavailable,
 };
 
@@ -17,9 +21,41 @@ pub(super) fn reach() -> Result<&'static Reach, Unavailable> {
     REACH.get().ok_or(Unavailable::Unconfined)?.as_ref().map_err(Clone::clone)
 }
 
+/// `UCX_TLS`, as the user has set it.
+static GIVEN_TLS: LazyLock<Names> = LazyLock::new(|| Names::of_variable("UCX_TLS"));
+
+/// UCX reads `cuda` as all of its CUDA transports.
+fn allows_cuda(transport: &str) -> bool {
+    let verdicts = ["cuda", transport].map(|name| GIVEN_TLS.allows(name));
+    match *GIVEN_TLS {
+        Names::Only(_) => verdicts.contains(&true),
+        Names::Except(_) => !verdicts.contains(&false),
+    }
+}
+
+pub(super) fn allows_gpu_memory() -> bool {
+    allows_cuda("cuda_copy")
+}
+
+/// The sidecar does CUDA IPC itself, but UCX's variables narrow that too.
+pub fn allows_cuda_ipc() -> bool {
+    allows_cuda("cuda_ipc")
+}
+
+pub fn allows_mnnvl() -> bool {
+    let given = env::var("UCX_CUDA_IPC_ENABLE_MNNVL").unwrap_or_default().to_lowercase();
+    !["n", "no", "off", "0"].contains(&given.as_str())
+}
+
+/// Whether `UCX_PROTOS` lets messages stand in for reads.
+pub(super) fn can_emulate_reads() -> bool {
+    Names::of_variable("UCX_PROTOS").allows("get/am/bcopy")
+}
+
 /// Call it while the process has one thread. Otherwise NIXL is not loaded.
-pub fn prepare_environment(mode: Mode, backend: NixlBackend, reach: Reach) {
-    let tuning = tuning(mode);
+pub fn prepare_environment(backend: NixlBackend, reach: Reach) {
+    let tuning = tuning();
+    LazyLock::force(&GIVEN_TLS);
     if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
         return;
     }
@@ -32,11 +68,24 @@ pub fn prepare_environment(mode: Mode, backend: NixlBackend, reach: Reach) {
     // has one. All sidecars must agree: one without it can crash when one with it connects.
     set(("UCX_MM_ERROR_HANDLING", "y".into()));
     let confined = reach.variables(backend).map(|variables| variables.into_iter().for_each(set));
+    if env::var_os("UCX_SHM_DEVICES").is_some() {
+        // It wins over each agent's own setting, which keeps UCX off CUDA IPC.
+        set(("UCX_SHM_DEVICES", Names::of_variable("UCX_SHM_DEVICES").among(["memory"]).join(",")));
+    }
+    if !allows_gpu_memory() && shows_gpu() {
+        // NIXL would refuse to start. It opens nothing, and GPU memory is still not registered.
+        let mut names = Names::of_variable("UCX_TLS");
+        match &mut names {
+            Names::Only(names) => names.push("cuda_copy".into()),
+            Names::Except(names) => names.retain(|name| !name.contains("cuda")),
+        }
+        set(("UCX_TLS", names.to_string()));
+    }
     REACH.set(confined.map(|()| reach)).ok();
 }
 
 /// A variable that the user has set wins over each of these.
-fn tuning(mode: Mode) -> Vec<(&'static str, String)> {
+fn tuning() -> Vec<(&'static str, String)> {
     let idle = format!("{}s", timing::UCX_FIRST_PROBE.as_secs());
     let interval = format!("{}s", timing::UCX_NEXT_PROBE.as_secs());
     let probes = timing::KERNEL_PROBES.to_string();
@@ -52,6 +101,9 @@ fn tuning(mode: Mode) -> Vec<(&'static str, String)> {
         ("UCX_TCP_RX_BUFS_GROW", "4"),
         // A blocking connect to a dead peer would hold up every other peer's transfers.
         ("UCX_TCP_CONN_NB", "y"),
+        // NIXL would register a GPU's slots only on its nearest NICs. An agent is given only those
+        // that `--gpu-nics` chooses, and needs them all.
+        ("UCX_MAX_HCA_PER_GPU", "inf"),
         ("UCX_LOG_FILE", "stderr"),
         // These tables bypass the log handler, and would appear whenever we ask UCX for its fabric.
         ("UCX_PROTO_INFO", "n"),
@@ -70,18 +122,10 @@ fn tuning(mode: Mode) -> Vec<(&'static str, String)> {
         // for a quarter of an hour. RDMA has no other way to notice a dead peer, so there it stays.
         settings.push(("UCX_KEEPALIVE_INTERVAL", "inf"));
     }
-    if mode == Mode::Rdma {
-        // These would carry NIXL's messages, and so let it start where RDMA is missing.
-        settings.push(("UCX_TLS", "^posix,sysv"));
-    }
     if crate::memory::cuda::has_driver() {
-        settings.extend([
-            // The cache takes for host memory whatever UCX's hooks did not see allocated, and the
-            // hooks load only where the CUDA runtime is installed too. Ask the driver instead.
-            ("UCX_MEMTYPE_CACHE", "n"),
-            // Without NVLink, UCX would otherwise not read from another GPU of this machine.
-            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
-        ]);
+        // The cache takes for host memory whatever UCX's hooks did not see allocated, and the hooks
+        // load only where the CUDA runtime is installed too. Ask the driver instead.
+        settings.push(("UCX_MEMTYPE_CACHE", "n"));
     }
     settings.into_iter().map(|(name, value)| (name, value.into())).collect()
 }

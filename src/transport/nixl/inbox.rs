@@ -17,12 +17,12 @@ use tokio::sync::{Semaphore, oneshot};
 use super::{
     backend::{Backend, Setup},
     library::Library,
-    slots,
 };
 use crate::{
     handoff::{Failure, Reason},
     memory::{Reading, Slot, Staging},
     session::SlotTable,
+    transport::slots,
     transport::{descriptors, unavailable::Unavailable},
 };
 

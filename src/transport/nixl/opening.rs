@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::{
     backend::{Backend, Setup},
+    environment, gpudirect,
     library::Library,
     ucx_log::fabric_of,
 };
@@ -51,16 +52,24 @@ pub(super) fn open(
 ) -> Result<(Backends, Facts), Unavailable> {
     let gpu = staging.on_device.memory().bind_thread().map_err(Unavailable::call("use the GPU"))?;
     let (mut backends, interfaces, unable) = Backends::start(library, &setup)?;
-    let on_device = match gpu.is_some() && !unable.is_empty() {
-        true => Err(Unavailable::GpuMemory(format!("{} cannot reach it", unable.join(" ")))),
-        false => backends.register(&staging.on_device, gpu),
+    let ruled_out = match gpu {
+        Some(_) if library.backend == NixlBackend::Ucx && !environment::allows_gpu_memory() => {
+            Some("UCX_TLS leaves out cuda_copy".into())
+        }
+        Some(_) if !unable.is_empty() => Some(format!("{} cannot reach it", unable.join(" "))),
+        _ => None,
+    };
+    let on_device = match ruled_out.clone() {
+        Some(why) => Err(Unavailable::GpuMemory(why)),
+        None => (backends.register(&staging.on_device, gpu))
+            .and_then(|()| backends.try_gpudirect(&staging.on_device, gpu, &interfaces)),
     };
     let (staging, gpu_ordinal, no_gpudirect) = match on_device {
         Ok(()) => (staging.on_device.clone(), gpu, None),
         Err(why @ Unavailable::GpuMemory(_)) => {
-            if unable.is_empty() {
+            if ruled_out.is_none() {
                 // A failed registration leaves an empty section in an agent's metadata, for which
-                // every peer would refuse it.
+                // every peer would refuse it. A failed read may still be in flight.
                 drop(backends);
                 (backends, _, _) = Backends::start(library, &setup)?;
             }
@@ -86,8 +95,8 @@ impl Backends {
             return Ok((backends, vec![format!("{provider}/libfabric")], Vec::new()));
         }
         let interfaces = log.interfaces();
-        let has_rdma = interfaces.iter().any(|name| fabric_of(name) == Fabric::Rdma);
-        let workers = if has_rdma || !library.can_choose_worker { 1 } else { WORKERS_FOR_TCP };
+        let workers =
+            if has_rdma(&interfaces) || !library.can_choose_worker { 1 } else { WORKERS_FOR_TCP };
         let setup = Setup { name: format!("{}-client", setup.name), workers, ..setup.clone() };
         let (client, _) = Backend::start(library, &setup)?;
         Ok((
@@ -102,4 +111,21 @@ impl Backends {
         server.register(staging.memory(), staging.send.bytes(), gpu)?;
         self.client.register(staging.memory(), staging.receive.bytes(), gpu)
     }
+
+    /// libfabric's plugin needs no trial, since it fails a registration that a NIC refuses.
+    fn try_gpudirect(
+        &self,
+        staging: &Staging,
+        gpu: Option<u32>,
+        interfaces: &[String],
+    ) -> Result<(), Unavailable> {
+        match self.server.as_ref().zip(gpu).filter(|_| has_rdma(interfaces)) {
+            Some((server, gpu)) => gpudirect::try_read(server, &self.client, staging, gpu),
+            None => Ok(()),
+        }
+    }
+}
+
+fn has_rdma(interfaces: &[String]) -> bool {
+    interfaces.iter().any(|name| fabric_of(name) == Fabric::Rdma)
 }

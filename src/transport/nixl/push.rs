@@ -18,13 +18,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     agent::{Agent, Remote},
     inbox::{ExpectedWrite, Inboxes},
-    slots::Held,
 };
 use crate::{
     handoff::{Device, Failure, Reason, SidecarId, SlotId},
     session::{Fabric, Method, PathTraits, SlotTable, TransferError},
     transport::{
         interface::{Endpoint, Incoming, Outgoing},
+        slots::Held,
         steps::{Gathered, PushReceiver, PushSender, Receiver, Reclaimed, Step},
         threads::DataThreads,
     },

@@ -17,11 +17,11 @@ const FABRIC_PROVIDERS: [&str; 2] = ["efa", "cxi"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// Shared memory and CUDA IPC within this host.
+    /// Shared memory within this host.
     Host,
-    /// Those, RDMA and multi-node NVLink. None of them has a port.
+    /// That and RDMA. Neither has a port.
     Fabric,
-    /// All of those, and TCP on the interfaces of these addresses.
+    /// Both, and TCP on the interfaces of these addresses.
     Tcp(Vec<IpAddr>),
 }
 
@@ -71,7 +71,6 @@ fn ucx_within_host() -> Variables {
         ("UCX_MODULES", modules.without("ib").without("rdmacm").to_string()),
         // For a build of UCX that has its modules linked in.
         ("UCX_NET_DEVICES", String::new()),
-        ("UCX_CUDA_IPC_ENABLE_MNNVL", "no".into()),
         // Otherwise it warns of the RDMA transports in UCX_TLS, which are absent by design.
         ("UCX_WARN_INVALID_CONFIG", "n".into()),
     ]

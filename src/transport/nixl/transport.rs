@@ -7,20 +7,17 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::time::timeout;
 
 use super::{
     agent::Agent,
     environment,
     exposure::Exposure,
-    fabric::{self, End, MACHINE},
     inbox::Inboxes,
     library::Library,
     listeners,
-    pull::{Lender, PullPath},
     push::{PushPath, Targets, Writer},
-    reach::Reach,
-    slots::Held,
+    read::{self, Reads},
     trial,
     ucx_log::devices_on,
 };
@@ -34,7 +31,9 @@ use crate::{
             ConnectionState, Destination, Endpoint, Outgoing, Server, SlotServer, StartError,
             Transport,
         },
+        pull::{Lender, PullPath},
         settings::{Mode, NixlBackend, Settings},
+        slots::{Held, MACHINE},
         steps::Sender,
         threads::DataThreads,
         timing,
@@ -73,14 +72,13 @@ pub struct AgentView {
 
 impl Nixl {
     pub fn new(sidecar: SidecarId, settings: &Settings, threads: DataThreads) -> Self {
-        let Settings { mode, nixl_backend: backend, .. } = *settings;
+        let Settings { mode, nixl_backend: backend, is_within_host, .. } = *settings;
         let library = match mode {
             Mode::Tcp => Err(Unavailable::NotWanted),
             _ => environment::reach()
                 .and_then(|_| trial::load(settings.nixl_library.as_deref(), backend)),
         };
         let gpu_nics = settings.gpu_nics.clone();
-        let is_within_host = matches!(environment::reach(), Ok(Reach::Host));
         let (exposure, agents) = Default::default();
         Self {
             sidecar,
@@ -147,9 +145,10 @@ impl Nixl {
         }
         let agent = Agent::start(library, self.sidecar, staging, self.devices_for(device)?)?;
         let interfaces = agent.interfaces().join(" ");
-        // This mode rules out TCP, and has always let CUDA IPC through.
-        let is_direct = |fabric| matches!(fabric, Fabric::Rdma | Fabric::CudaIpc);
-        if self.mode == Mode::Rdma && !agent.fabrics().any(is_direct) {
+        let has_rdma = agent.fabrics().any(|fabric| fabric == Fabric::Rdma);
+        let has_cuda_ipc =
+            || environment::allows_cuda_ipc() && cuda::places().is_ok_and(|gpus| !gpus.is_empty());
+        if self.mode == Mode::Rdma && !has_rdma && !has_cuda_ipc() {
             return Err(Unavailable::NoRdma(format!("NIXL has only: {interfaces}")));
         }
         tracing::info!(%device, library = %library.path.display(), interfaces, "NIXL is ready");
@@ -221,22 +220,25 @@ impl Nixl {
                 threads,
             }));
         }
-        let (ours, slots) = (agent.clone(), remote.slots().clone());
-        let name = move || {
-            let ours = End { device: ours.device(), slots: ours.slots() };
-            fabric::name(fabric, ours, End { device: &to.device, slots: &slots })
+        let lacks_gpudirect = |device: &Device, slots: &SlotTable| {
+            *device != Device::Host && slots.gpu_ordinal.is_none()
         };
+        let is_through_host = lacks_gpudirect(agent.device(), agent.slots())
+            || lacks_gpudirect(&to.device, remote.slots());
         let path = PullPath {
-            remote,
+            peer: Reads::new(remote),
             producer: to.sidecar,
-            fabric: spawn_blocking(name).await.unwrap_or(fabric),
+            fabric: if fabric == Fabric::Rdma && is_through_host {
+                Fabric::RdmaHost
+            } else {
+                fabric
+            },
             device: agent.device().clone(),
             staging: agent.staging().clone(),
             threads,
-            proven: Default::default(),
         };
         if to.verify || to.ahead.is_some() {
-            path.verify().await.map_err(|error| match error {
+            read::verify(&path).await.map_err(|error| match error {
                 TransferError::Broken(failure) => ConnectError::Broken(failure),
                 other => ConnectError::Unreachable(other.to_string()),
             })?;
@@ -311,10 +313,13 @@ impl SlotServer for Nixl {
         target: Option<(SlotTable, SlotId)>,
         state: &ConnectionState,
     ) -> Result<Sender, Failure> {
-        let held = Held::new(&self.threads);
         match (self.agent(&outgoing.staging.device), target) {
-            (Ok(agent), None) => Ok(Sender::Pull(Arc::new(Lender { agent, outgoing, held }))),
+            (Ok(agent), None) => {
+                let (slots, wake) = (agent.staging().send.clone(), move || agent.expect_reads());
+                Ok(Sender::Pull(Arc::new(Lender::new(slots, outgoing, &self.threads, wake))))
+            }
             (Ok(agent), Some(target)) if self.pushes() => {
+                let held = Held::new(&self.threads);
                 Ok(Sender::Push(Arc::new(Writer::new(agent, state.get(), outgoing, target, held))))
             }
             _ => Err(Reason::TransportError

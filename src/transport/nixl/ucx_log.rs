@@ -148,9 +148,9 @@ impl Log {
         names.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// The fabric of reads on the endpoint that was made, between host or GPU memory at each end.
-    /// `can_emulate` says that `UCX_PROTOS` lets messages stand in for reads.
-    pub fn fabric(&self, gpu_ends: usize, can_emulate: bool) -> Fabric {
+    /// The fabric of reads on the endpoint that was made. `has_gpu` says that a GPU has the slots at
+    /// either end, and `can_emulate` that `UCX_PROTOS` lets messages stand in for reads.
+    pub fn fabric(&self, has_gpu: bool, can_emulate: bool) -> Fabric {
         let (mut bulk, mut messages) = (Vec::new(), None);
         // ep 0x7f..: lane[1]:  4:cma/memory.0 md[4]  -> addr[4].md[4]/cma/sysdev[255] rma_bw#0
         for (lane, uses) in
@@ -161,8 +161,7 @@ impl Log {
             let reaches = match fabric {
                 // These two reach only memory that UCX has allocated, which slots are not.
                 _ if interface.starts_with("posix/") || interface.starts_with("sysv/") => false,
-                Fabric::Shm => gpu_ends == 0,
-                Fabric::CudaIpc => gpu_ends == 2,
+                Fabric::Shm => !has_gpu,
                 Fabric::Rdma | Fabric::Tcp => true,
                 _ => false,
             };
@@ -186,7 +185,6 @@ pub fn fabric_of(interface: &str) -> Fabric {
     match interface.split('/').next().unwrap_or_default() {
         "tcp" | "sockets" => Fabric::Tcp,
         "cma" | "knem" | "xpmem" | "posix" | "sysv" => Fabric::Shm,
-        "cuda_ipc" => Fabric::CudaIpc,
         // These two are libfabric's providers.
         "efa" | "cxi" => Fabric::Rdma,
         name if ["rc_", "dc_", "ud_", "srd", "gga_"].iter().any(|p| name.starts_with(p)) => {
@@ -219,15 +217,13 @@ mod tests {
     #[test]
     fn the_fabric_is_the_fastest_lane_that_reaches_the_memory() {
         let one_host = log(&[("tcp/lo", "am keepalive"), ("cma/memory", "rma_bw#0")]);
-        assert_eq!(one_host.fabric(0, false), Fabric::Shm);
-        assert_eq!(one_host.fabric(2, false), Fabric::Tcp);
-        let no_tcp = log(&[("sysv/memory", "rma#0 am"), ("cuda_ipc/cuda", "rma_bw#0")]);
-        assert_eq!(no_tcp.fabric(2, false), Fabric::CudaIpc);
-        assert_eq!([no_tcp.fabric(0, false), no_tcp.fabric(1, false)], [Fabric::Tcp; 2]);
-        assert_eq!(no_tcp.fabric(1, true), Fabric::Shm);
-        let gpus = log(&[("rc_mlx5/mlx5_0:1", "rma#0 am rma_bw#0"), ("cuda_ipc/cuda", "rma_bw#1")]);
-        assert_eq!(gpus.fabric(2, false), Fabric::CudaIpc);
-        assert_eq!(gpus.fabric(1, false), Fabric::Rdma);
+        assert_eq!(one_host.fabric(false, false), Fabric::Shm);
+        assert_eq!(one_host.fabric(true, false), Fabric::Tcp);
+        let no_tcp = log(&[("sysv/memory", "rma#0 am")]);
+        assert_eq!([no_tcp.fabric(false, false), no_tcp.fabric(true, false)], [Fabric::Tcp; 2]);
+        assert_eq!(no_tcp.fabric(true, true), Fabric::Shm);
+        let nic = log(&[("rc_mlx5/mlx5_0:1", "rma#0 am rma_bw#0"), ("cma/memory", "rma_bw#1")]);
+        assert_eq!(nic.fabric(true, false), Fabric::Rdma);
     }
 
     #[test]
@@ -244,7 +240,7 @@ mod tests {
 
     #[test]
     fn lines_that_are_not_understood_never_pass_for_a_fast_fabric() {
-        assert_eq!(log(&[]).fabric(0, false), Fabric::Unknown);
-        assert_eq!(log(&[("new/thing", "am rma_bw#0")]).fabric(0, false), Fabric::Unknown);
+        assert_eq!(log(&[]).fabric(false, false), Fabric::Unknown);
+        assert_eq!(log(&[("new/thing", "am rma_bw#0")]).fabric(false, false), Fabric::Unknown);
     }
 }

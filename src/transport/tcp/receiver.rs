@@ -209,7 +209,7 @@ impl Download {
                 checked = end;
             }
             if let Some(slot) = slot.as_ref().filter(|_| span.range.end == span.piece.end) {
-                sink.scatter(slot.clone(), span.piece.clone()).await?;
+                self.incoming.scatter(slot.clone(), span.piece.clone(), None).await?;
                 in_pool = end;
             }
             if span.range.end < fetch.range.end {

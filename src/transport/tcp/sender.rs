@@ -16,7 +16,6 @@ use crate::{
     session::{TransferError, producer::Ungranted},
     transport::{
         interface::{DataRequest, Grants, Outgoing, RequestCodec},
-        sink::gather,
         timing::{IDLE_CONNECTION, KEEP_ALIVE},
     },
 };
@@ -96,7 +95,7 @@ async fn answer(
             None => stream.enter(span.range.clone())?.1,
             Some(slot) => {
                 if span.range.start == span.piece.start {
-                    gather(stream, span.piece.clone(), slot.clone()).await?;
+                    outgoing.gather(span.piece.clone(), slot.clone(), false).await?;
                 }
                 vec![span.within(slot.run(span.piece.end - span.piece.start)?)]
             }

@@ -8,4 +8,4 @@ mod tests;
 
 pub use choice::{Assignment, Distance};
 pub use rule::{NicRule, UnknownNic};
-pub use sysfs::{Nic, PciDevice, Topology};
+pub use sysfs::{Nic, PciDevice, Topology, shows_gpu};

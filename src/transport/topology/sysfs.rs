@@ -76,12 +76,7 @@ impl Topology {
             }));
         }
         nics.sort_by_key(|nic| (nic.pci.as_ref().map(|pci| pci.address.clone()), nic.name()));
-        let is_gpu = |device: &PathBuf| {
-            text(device, "vendor").is_some_and(|vendor| vendor == NVIDIA)
-                && text(device, "class").is_some_and(|class| class.starts_with(GPU_CLASS))
-        };
-        let gpus = entries(root.join("sys/bus/pci/devices")).filter(is_gpu);
-        let mut gpus: Vec<_> = gpus.filter_map(|gpu| PciDevice::read(&gpu)).collect();
+        let mut gpus: Vec<_> = gpu_folders(root).filter_map(|gpu| PciDevice::read(&gpu)).collect();
         gpus.sort_by(|one, other| one.address.cmp(&other.address));
         Self { nics, gpus }
     }
@@ -108,6 +103,18 @@ impl PciDevice {
             gigabits: link.map(|(speed, lanes)| (speed * lanes) as u32).filter(|rate| *rate > 0),
         })
     }
+}
+
+/// Whether the machine has an NVIDIA GPU, even one that this process cannot use.
+pub fn shows_gpu() -> bool {
+    gpu_folders(Path::new("/")).next().is_some()
+}
+
+fn gpu_folders(root: &Path) -> impl Iterator<Item = PathBuf> {
+    entries(root.join("sys/bus/pci/devices")).filter(|device| {
+        text(device, "vendor").is_some_and(|vendor| vendor == NVIDIA)
+            && text(device, "class").is_some_and(|class| class.starts_with(GPU_CLASS))
+    })
 }
 
 fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {

@@ -92,6 +92,7 @@ CUresult cuGetErrorName(CUresult code, const char** name) {
         NAME(CUDA_ERROR_NOT_FOUND);
         NAME(CUDA_ERROR_NOT_PERMITTED);
         NAME(CUDA_ERROR_NOT_SUPPORTED);
+        NAME(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
         default: *name = nullptr; return CUDA_ERROR_INVALID_VALUE;
     }
 }
@@ -143,6 +144,13 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: *value = 0xe0 + contexts[device].physical; break;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+        case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED: *value = !!getenv("STAND_IN_CLIQUE"); break;
+        case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = !!getenv("STAND_IN_DMABUF"); break;
+        case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
+            cuDriverGetVersion(value);
+            if (*value < 12030) return CUDA_ERROR_INVALID_VALUE;
+            *value = !!getenv("STAND_IN_MPS");
+            break;
         default: *value = 0;
     }
     return CUDA_SUCCESS;
@@ -226,6 +234,24 @@ extern "C" int nvmlDeviceGetP2PStatus(uintptr_t one, uintptr_t other, int capabi
     const int nvlink = 2, capable = 0, not_supported = 5;
     if (one == other || capability != nvlink) return 2;
     *status = getenv("STAND_IN_NO_NVLINK") ? not_supported : capable;
+    return 0;
+}
+
+struct FabricInfo {
+    unsigned version;
+    unsigned char cluster[16];
+    int status;
+    unsigned clique;
+    unsigned char state;
+    unsigned health;
+};
+
+// A GPU that is in no cluster is still registered, as on a single machine with NVSwitches.
+extern "C" int nvmlDeviceGetGpuFabricInfoV(uintptr_t, FabricInfo* info) {
+    const int version_mismatch = 25, completed = 3;
+    if (info->version != (sizeof *info | 2 << 24)) return version_mismatch;
+    const char* clique = getenv("STAND_IN_CLIQUE");
+    *info = {info->version, {clique != nullptr}, 0, unsigned(clique ? atoi(clique) : 0), completed, 0};
     return 0;
 }
 

@@ -73,7 +73,8 @@ uint64_t inode_of(int fd) {
 static Allocation& map(Kind kind, int fd, size_t bytes) {
     char* data = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     void* base = data;
-    if (kind != Kind::Pinned) base = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    const bool is_open = kind == Kind::Pinned || (kind == Kind::Device && getenv("STAND_IN_GPUDIRECT"));
+    if (!is_open) base = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (data == MAP_FAILED || base == MAP_FAILED) abort();
     return remember({kind, current(), CUdeviceptr(base), bytes, data, fd, inode_of(fd)});
 }
@@ -219,6 +220,10 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle given, unsigned
             *address = base;
             return CUDA_SUCCESS;
         }
+    }
+    if (!access(control_file("stranger").c_str(), F_OK)) {
+        *address = make(Kind::Imported, handle.bytes).base;
+        return CUDA_SUCCESS;
     }
     const auto path = "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd);
     struct stat status;

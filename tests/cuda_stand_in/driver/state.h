@@ -5,10 +5,12 @@
 // - Device addresses cannot be touched by the CPU, and are never used twice.
 // - A wrong context, a range outside an allocation and a use after close are violations.
 // - So is a VMM call that breaks a rule of granularity, handle types, access or release order.
+// - So is a kernel that moves pages to or from the host or another GPU, and a huge batch of copies.
 //
 // The folder $STAND_IN_DIR is its link to a test:
 //   violations  written: one line for each
 //   calls       written: one line for each call that queues a copy
+//   batches     written: the size of each copy, a line for each batch
 //   launches    written: "kvferry_copy BYTES" or "kvferry_checksum EXTENTS" for each launch
 //   checksums   written: "BYTES CRC" for each extent that the checksum kernel has read
 //   downloads   written: the size of each tile that the copy kernel has written to the host
@@ -16,13 +18,19 @@
 //   fail        read once: "FUNCTION CODE" makes that function's next call return that code.
 //               A kernel's name stands for its launch.
 //   damage      read once: the next extent that the checksum kernel reads first has a bit flipped
-//   hold        while it exists, a wait for an event creates `held` and its work does not run
+//   stranger    while it exists, an IPC handle opens fresh memory of the same size
+//   hold        while it exists, a wait for an event creates `held` and its work does not run,
+//               unless that is only DMA between slots
+//   hold-slots  the same, for DMA between slots
 //   hold-one    the same, for only the first stream that is waited for
 //   hold-launch the same, for a launch
 // $STAND_IN_GPU_BYTES limits a process's allocations, and $STAND_IN_NO_PEERS forbids peer access.
 // $STAND_IN_VERSION is the driver's CUDA version, if not the header's.
 // NVML reports NVLink between the GPUs, unless $STAND_IN_NO_NVLINK is set.
 // Fabric handles need $STAND_IN_IMEX, which stands for an IMEX channel.
+// $STAND_IN_CLIQUE puts the GPUs on multi-node NVLink, and $STAND_IN_MPS under MPS.
+// $STAND_IN_GPUDIRECT lets the CPU, and so soft-RoCE, reach a process's own device memory.
+// $STAND_IN_DMABUF claims support for dma-buf, whose export then fails.
 // There are two GPUs, which $CUDA_VISIBLE_DEVICES selects by number.
 #pragma once
 

@@ -1,6 +1,7 @@
 // Streams, events, copies and the kernels. Nothing runs before somebody waits for it.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -12,6 +13,8 @@
 struct Work {
     std::vector<Allocation*> uses;
     std::function<void()> run;
+    // A kernel, or a batched copy of which an end is not the process's own.
+    bool may_touch_a_pool = false;
 };
 
 struct CUstream_st {
@@ -138,8 +141,14 @@ static void hold_while(const char* file, std::unique_lock<std::mutex>& lock) {
 
 CUresult cuEventSynchronize(CUevent event) {
     ENTER_WITH(event);
-    hold_while("hold", lock);
-    if (!exists("held")) hold_while("hold-one", lock);
+    const auto is_for_slots = [](const Work& work) { return !work.may_touch_a_pool; };
+    if (event->stream && !event->stream->queued.empty() &&
+        std::all_of(event->stream->queued.begin(), event->stream->queued.end(), is_for_slots)) {
+        hold_while("hold-slots", lock);
+    } else {
+        hold_while("hold", lock);
+        if (!exists("held")) hold_while("hold-one", lock);
+    }
     if (event->stream) run_until(event->stream, event->position);
     return CUDA_SUCCESS;
 }
@@ -205,6 +214,10 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, size_t* 
         attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM) {
         return violation(__func__, "an empty batch, or the wrong attributes");
     }
+    if (count > 4096) return violation(__func__, "a batch within reach of the driver's crash");
+    std::string line;
+    for (size_t n = 0; n < count; n++) line += std::to_string(sizes[n]) + " ";
+    append("batches", line);
     for (size_t n = count; n--;) {
         if (!reach(__func__, current(), targets[n], sizes[n]) ||
             !reach(__func__, current(), sources[n], sizes[n])) {
@@ -212,6 +225,10 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, size_t* 
             return CUDA_ERROR_INVALID_VALUE;
         }
         copy(__func__, stream, targets[n], sources[n], sizes[n]);
+        Work& work = stream->queued.back();
+        for (const Allocation* used : work.uses) {
+            work.may_touch_a_pool |= used->kind == Kind::Imported || used->kind == Kind::Reserved;
+        }
     }
     return CUDA_SUCCESS;
 }
@@ -231,6 +248,16 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     return CUDA_SUCCESS;
 }
 
+// A kernel holds its GPU while it waits for a bus. It may cross one only for a checksum's few bytes,
+// whose buffers are smaller than any staging.
+static bool is_too_far(CUcontext context, CUdeviceptr address) {
+    const Allocation* found = allocation_at(address);
+    Allocation chunk;
+    if (!found) return false;
+    if (found->kind == Kind::Pinned) return found->bytes >= 1 << 20;
+    return (find_chunk(address, &chunk) ? chunk.context : found->context) != context;
+}
+
 // Checks each tile as the table stands when the kernel starts, and runs it.
 static void run_tiles(CUcontext context, const char* table, unsigned count) {
     for (unsigned n = count; n--;) {
@@ -240,6 +267,9 @@ static void run_tiles(CUcontext context, const char* table, unsigned count) {
             const u64 bytes = (tile.count - 1) * stride + tile.bytes;
             return u64(use("the kernel", work, context, address, bytes));
         };
+        if (is_too_far(context, tile.from) || is_too_far(context, tile.to)) {
+            return void(violation("the kernel", "pages that are on the host or on another GPU"));
+        }
         const Allocation* target = allocation_at(tile.to);
         if (target && target->kind == Kind::Pinned) append("downloads", std::to_string(tile.bytes * tile.count));
         if (tile.veto && !(tile.veto = u64(use("the kernel", work, context, tile.veto, sizeof(u32))))) return;
@@ -279,6 +309,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
         return violation(__func__, "a shape that the kernel was not written for");
     }
     Work work;
+    work.may_touch_a_pool = true;
     const CUdeviceptr table = *(CUdeviceptr*)parameters[0];
     const unsigned count = function->is_checksum ? blocks / EXTENT_BLOCKS : blocks;
     const size_t entry_bytes = function->is_checksum ? sizeof(Extent) : sizeof(Tile);

@@ -198,7 +198,10 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle ha
     if (type == FD) {
         return (*(int*)out = dup(chunk->fd)) < 0 ? CUDA_ERROR_OPERATING_SYSTEM : CUDA_SUCCESS;
     }
-    const FabricHandle fabric{getpid(), chunk->fd, inode_of(chunk->fd)};
+    // It must work from another PID namespace, so it has the number that /proc knows.
+    char self[16] = {};
+    if (readlink("/proc/self", self, sizeof self - 1) < 0) abort();
+    const FabricHandle fabric{atoi(self), chunk->fd, inode_of(chunk->fd)};
     memset(out, 0, sizeof(CUmemFabricHandle));
     memcpy(out, &fabric, sizeof fabric);
     return CUDA_SUCCESS;

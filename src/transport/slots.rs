@@ -1,22 +1,28 @@
 //! What pulls and pushes share: a transfer's slot, and the copies into and out of it.
 
-use std::sync::Arc;
+use std::{
+    fs,
+    sync::{Arc, LazyLock},
+};
 
 use parking_lot::Mutex;
 
-use super::fabric::MACHINE;
+use super::{
+    interface::{Incoming, Outgoing},
+    steps::Gathered,
+    threads::DataThreads,
+};
 use crate::{
     handoff::{Failure, Reason, SidecarId, SlotId},
     layout::Run,
     memory::{Slot, SlotPool, Staging},
     session::{SlotTable, TransferError},
-    transport::{
-        interface::{Incoming, Outgoing},
-        sink::{gather, gather_and_sum},
-        steps::Gathered,
-        threads::DataThreads,
-    },
 };
+
+/// The same in every container of this machine, and another on any other. Zero if it is unknown.
+pub(super) static MACHINE: LazyLock<u32> = LazyLock::new(|| {
+    fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| crc32fast::hash(&id))
+});
 
 /// The first `count` slots of a staging, for the agent that has this metadata.
 pub(super) fn table(
@@ -38,10 +44,13 @@ pub(super) fn table(
 }
 
 /// Where `bytes` bytes of a peer's slot are. NIXL's own check lets an overflow through.
-pub(super) fn address(table: &SlotTable, slot: SlotId, bytes: u64) -> Option<u64> {
-    table.base.checked_add(table.slot_bytes.checked_mul(table.count.into())?)?;
-    let fits = slot.0 < table.count && bytes <= table.slot_bytes;
-    fits.then(|| table.base + u64::from(slot.0) * table.slot_bytes)
+pub(super) fn address(table: &SlotTable, slot: SlotId, bytes: u64) -> Result<u64, Failure> {
+    let all = table.slot_bytes.checked_mul(table.count.into());
+    let has_end = all.and_then(|all| table.base.checked_add(all)).is_some();
+    match has_end && slot.0 < table.count && bytes <= table.slot_bytes {
+        true => Ok(table.base + u64::from(slot.0) * table.slot_bytes),
+        false => Err(Reason::TransportError.because("the peer named a slot that it lacks")),
+    }
 }
 
 /// The slot that one transfer holds between its steps.
@@ -82,14 +91,11 @@ impl Held {
         outgoing: &Outgoing,
     ) -> Result<Gathered, TransferError> {
         let slot = self.take(pool, outgoing.consumer).await?;
-        let Outgoing { secret, fetch, stream, .. } = outgoing.clone();
-        let bytes = fetch.bytes();
+        let (bytes, outgoing) = (outgoing.fetch.bytes(), outgoing.clone());
         let copy = async move {
-            let range = fetch.range.clone();
-            let checksum = match fetch.checksum {
-                true => gather_and_sum(&stream, range, slot.clone()).await? ^ fetch.seed(secret),
-                false => gather(&stream, range, slot.clone()).await.map(|()| 0)?,
-            };
+            let Outgoing { secret, fetch, .. } = &outgoing;
+            let crc = outgoing.gather(fetch.range.clone(), slot.clone(), fetch.checksum).await?;
+            let checksum = crc.map_or(0, |crc| crc ^ fetch.seed(*secret));
             Ok(Gathered { slot: slot.id(), checksum })
         };
         self.threads.copy(bytes, copy).await
@@ -97,19 +103,15 @@ impl Held {
 
     /// Checks the slot, and copies it into the pool.
     pub async fn scatter(&self, incoming: &Incoming, theirs: u32) -> Result<(), TransferError> {
-        let slot = self.get()?;
-        let sink = incoming.sink.clone();
-        let fetch = incoming.fetch.clone();
-        let secret = incoming.secret;
+        let (bytes, slot, incoming) = (incoming.fetch.bytes(), self.get()?, incoming.clone());
         let copy = async move {
-            let range = fetch.range.clone();
-            if !fetch.checksum {
-                sink.scatter(slot, range).await?;
-            } else if !sink.check_and_scatter(slot, range, theirs ^ fetch.seed(secret)).await? {
-                return Err(TransferError::Damaged);
+            let Incoming { secret, fetch, .. } = &incoming;
+            let crc = fetch.checksum.then(|| theirs ^ fetch.seed(*secret));
+            match incoming.scatter(slot, fetch.range.clone(), crc).await? {
+                true => Ok(()),
+                false => Err(TransferError::Damaged),
             }
-            Ok(())
         };
-        self.threads.copy(incoming.fetch.bytes(), copy).await
+        self.threads.copy(bytes, copy).await
     }
 }

@@ -1,22 +1,17 @@
-//! NIXL where the fabric has a remote read: the consumer reads the producer's slot into its own.
+//! Pulls: the producer gathers a range into a slot, and the consumer reads that into its own.
 
 use std::sync::Arc;
 
-use tokio::sync::OnceCell;
-
 use super::{
-    agent::{Agent, Remote},
+    interface::{Endpoint, Incoming, Outgoing},
     slots::Held,
+    steps::{Gathered, PullReceiver, PullSender, Receiver, Reclaimed, Step},
+    threads::DataThreads,
 };
 use crate::{
     handoff::{Device, SidecarId, SlotId},
-    memory::{Slot, Staging},
+    memory::{Slot, SlotPool, Staging},
     session::{Fabric, Method, PathTraits, TransferError},
-    transport::{
-        interface::{Endpoint, Incoming, Outgoing},
-        steps::{Gathered, PullReceiver, PullSender, Receiver, Reclaimed, Step},
-        threads::DataThreads,
-    },
 };
 
 /// The traits of a path that reads over `fabric`, where the producer may hold `share` of our slots.
@@ -44,49 +39,35 @@ pub fn pull_traits(
     }
 }
 
+/// A producer's send slots, as a consumer reaches them.
+pub(super) trait PeerSlots: Send + Sync + 'static {
+    fn slot_bytes(&self) -> u64;
+
+    /// If this is dropped, it must keep `ours` from other fetches for as long as bytes may land.
+    fn read(
+        &self,
+        theirs: SlotId,
+        ours: Arc<Slot>,
+        bytes: u64,
+    ) -> impl Future<Output = Result<(), TransferError>> + Send;
+}
+
 /// The consumer's end of the path.
-pub(super) struct PullPath {
-    pub remote: Remote,
+pub(super) struct PullPath<P> {
+    pub peer: P,
     pub producer: SidecarId,
     pub fabric: Fabric,
     /// Of our pool.
     pub device: Device,
-    /// The agent's.
+    /// What reads go to.
     pub staging: Arc<Staging>,
     pub threads: DataThreads,
-    /// Set once each connection has carried a read.
-    pub proven: OnceCell<()>,
 }
 
-impl PullPath {
-    /// Reads a little, since loading a peer's metadata succeeds whether or not the fabric reaches it.
-    pub async fn verify(&self) -> Result<(), TransferError> {
-        let held = Held::new(&self.threads);
-        held.take(&self.staging.receive, self.producer).await?;
-        self.prove(&*held.get()?).await
-    }
-
-    async fn prove(&self, slot: &Slot) -> Result<(), TransferError> {
-        let proof = self.proven.get_or_try_init(|| self.remote.try_each_connection(slot));
-        slot.wait_for_peer(proof).await.map_err(TransferError::Broken)?.copied()
-    }
-
-    async fn read(&self, ours: &Held, theirs: SlotId, bytes: u64) -> Result<(), TransferError> {
-        let slot = ours.get()?;
-        // A connection needs the network until it is made, even to shared memory. One that was left
-        // half made when the network lost it would hang later reads, on a path that seemed to work.
-        if self.remote.has_several_connections() {
-            self.prove(&slot).await?;
-        }
-        // A read that is given up may yet land, so it keeps our slot until it cannot.
-        self.remote.transfer(theirs, &slot, bytes, Box::new(slot.begin_read())).await
-    }
-}
-
-impl Endpoint for PullPath {
+impl<P: PeerSlots> Endpoint for PullPath<P> {
     fn traits(&self) -> PathTraits {
         let slots = &self.staging.receive;
-        let slot_bytes = slots.slot_bytes().min(self.remote.slots().slot_bytes);
+        let slot_bytes = slots.slot_bytes().min(self.peer.slot_bytes());
         let devices = [&self.device, self.staging.memory().device()];
         pull_traits(self.fabric, devices, slot_bytes, slots.share())
     }
@@ -96,13 +77,13 @@ impl Endpoint for PullPath {
     }
 }
 
-struct Reader {
-    path: Arc<PullPath>,
+struct Reader<P> {
+    path: Arc<PullPath<P>>,
     incoming: Incoming,
     held: Held,
 }
 
-impl PullReceiver for Reader {
+impl<P: PeerSlots> PullReceiver for Reader<P> {
     fn reserve(self: Arc<Self>) -> Step<SlotId> {
         Box::pin(async move {
             Ok(self.held.take(&self.path.staging.receive, self.path.producer).await?.id())
@@ -111,7 +92,7 @@ impl PullReceiver for Reader {
 
     fn read(self: Arc<Self>, theirs: SlotId) -> Step {
         let bytes = self.incoming.fetch.bytes();
-        Box::pin(async move { self.path.read(&self.held, theirs, bytes).await })
+        Box::pin(async move { self.path.peer.read(theirs, self.held.get()?, bytes).await })
     }
 
     fn scatter(self: Arc<Self>, checksum: u32) -> Step {
@@ -124,24 +105,36 @@ impl PullReceiver for Reader {
 }
 
 /// The producer's end of a fetch.
-pub(super) struct Lender {
-    pub agent: Arc<Agent>,
-    pub outgoing: Outgoing,
-    pub held: Held,
+pub(super) struct Lender<F> {
+    slots: Arc<SlotPool>,
+    outgoing: Outgoing,
+    held: Held,
+    /// Called once the slot is ready to be read.
+    on_ready: F,
 }
 
-impl PullSender for Lender {
+impl<F> Lender<F> {
+    pub fn new(
+        slots: Arc<SlotPool>,
+        outgoing: Outgoing,
+        threads: &DataThreads,
+        on_ready: F,
+    ) -> Self {
+        Self { slots, outgoing, held: Held::new(threads), on_ready }
+    }
+}
+
+impl<F: Fn() + Send + Sync + 'static> PullSender for Lender<F> {
     fn gather(self: Arc<Self>) -> Step<Gathered> {
         Box::pin(async move {
-            let pool = &self.agent.staging().send;
-            let gathered = self.held.gather(pool, &self.outgoing).await?;
-            self.agent.expect_reads();
+            let gathered = self.held.gather(&self.slots, &self.outgoing).await?;
+            (self.on_ready)();
             Ok(gathered)
         })
     }
 
     /// The consumer may still read the slot, but it scatters nothing that is not confirmed.
     fn reclaimed(&self) -> Reclaimed {
-        Box::pin(self.agent.staging().send.clone().reclaimed(self.outgoing.consumer))
+        Box::pin(self.slots.clone().reclaimed(self.outgoing.consumer))
     }
 }

@@ -49,6 +49,8 @@ impl Staging {
     /// One peer's part of a GPU's is 144 MiB each way, which is 3 ms at 400 Gb/s. That covers a copy's
     /// wait for a busy GPU.
     pub const DEFAULT_SIZE: &str = "384MiB";
+    /// Pinned memory is dear, so a GPU has no more than fills out the slots.
+    pub const MOST_PINNED: u64 = SLOTS_WANTED * LARGEST_SLOT;
 
     /// Slots for pools on `device`. `is_used` says whether host loads will usually pass through them.
     pub fn allocate(device: &Device, bytes: u64, is_used: bool) -> Result<Self, String> {
@@ -76,9 +78,9 @@ impl Staging {
         }
     }
 
-    /// Host slots that `gpu` can reach. Pinned memory is dear, so no more than fills out the slots.
+    /// Host slots that `gpu` can reach.
     pub fn pin(gpu: &str, bytes: u64) -> Result<Self, String> {
-        Memory::pinned(gpu, bytes.min(SLOTS_WANTED * LARGEST_SLOT)).map(Self::over)
+        Memory::pinned(gpu, bytes.min(Self::MOST_PINNED)).map(Self::over)
     }
 
     /// The size of the slots of a staging, and how many it has for each direction.

@@ -27,6 +27,25 @@ const GPU_DEPTH: usize = 16;
 /// As for NIXL between GPUs, these are enough to cover a copy's wait for a busy one.
 const SLOT_DEPTH: usize = 24;
 
+/// The traits of the path between the pools of two devices, with so many data threads.
+pub fn copy_traits([ours, theirs]: [&Device; 2], slot_bytes: u64, threads: usize) -> PathTraits {
+    let (chunk, depth) = match ours {
+        _ if ours != theirs => (slot_bytes, SLOT_DEPTH),
+        // Each thread has its next chunk waiting.
+        Device::Host => (HOST_CHUNK_BYTES, 2 * threads),
+        Device::Gpu(_) => (GPU_CHUNK_BYTES, GPU_DEPTH),
+    };
+    PathTraits {
+        method: Method::Copy,
+        fabric: Fabric::Memory,
+        authenticated: false,
+        depth: depth..=depth,
+        stages_first: false,
+        host_chunks: chunk..=chunk,
+        gpu_chunks: chunk..=chunk,
+    }
+}
+
 pub struct Local {
     pub threads: DataThreads,
 }
@@ -37,21 +56,9 @@ impl Transport for Local {
     }
 
     fn connect(&self, to: Destination) -> BoxFuture<'_, Result<Arc<dyn Endpoint>, ConnectError>> {
-        let (chunk, depth) = match &to.staging.device {
-            ours if *ours != to.device => (to.staging.on_host.send.slot_bytes(), SLOT_DEPTH),
-            // Each thread has its next chunk waiting.
-            Device::Host => (HOST_CHUNK_BYTES, 2 * self.threads.count()),
-            Device::Gpu(_) => (GPU_CHUNK_BYTES, GPU_DEPTH),
-        };
-        let traits = PathTraits {
-            method: Method::Copy,
-            fabric: Fabric::Memory,
-            authenticated: false,
-            depth: depth..=depth,
-            stages_first: false,
-            host_chunks: chunk..=chunk,
-            gpu_chunks: chunk..=chunk,
-        };
+        let slot_bytes = to.staging.on_host.send.slot_bytes();
+        let traits =
+            copy_traits([&to.staging.device, &to.device], slot_bytes, self.threads.count());
         let path = LocalPath { traits, grants: to.grants, threads: self.threads.clone() };
         Box::pin(async { Ok(Arc::new(path) as _) })
     }

@@ -28,10 +28,12 @@ pub use interface::{
     ConnectionState, DataRequest, Destination, Endpoint, Grants, Incoming, Introduce, Outgoing,
     RequestCodec, Server, SlotServer, StartError, StreamServer, Transport,
 };
+pub use local::copy_traits;
 pub use nixl::AgentView;
 pub use pull::pull_traits;
 pub use set::{Description, ROUTES, Transports};
 pub use settings::{Mode, NixlBackend, Settings};
 pub use sink::Sink;
+pub use tcp::stream_traits;
 pub use threads::{DataThreads, watch};
 pub use unavailable::Unavailable;

@@ -14,6 +14,8 @@ from harness import Cluster, wait_for
 from harness.operate import showing_gpus
 
 HOST = None
+#: A GPU of an NVL72 rack, whose sidecar has an IMEX channel.
+RACK = {"STAND_IN_CLIQUE": "7", "STAND_IN_IMEX": "1"}
 #: Its GPUs are in sysfs too. Any user but root would need a user namespace for that, which the
 #: stand-in's IPC cannot leave.
 MACHINE = [] if os.geteuid() else showing_gpus()

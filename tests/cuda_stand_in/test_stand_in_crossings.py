@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cuda_stand_in.rig import HOST
+from cuda_stand_in.rig import HOST, RACK
 from gpu.exact import LONG, SHORT, move_exactly
 from harness import Handoff
 
@@ -20,6 +20,7 @@ CROSSINGS = {
     "to the host": ("local", {}, (0, HOST)),
     "from the host": ("local", {}, (HOST, 0)),
     "to a peer": ("local", {}, (0, 1)),
+    "to a peer, with fabric handles": ("local", RACK, (0, 1)),
     "to no peer": ("local", {"STAND_IN_NO_PEERS": "1"}, (0, 1)),
 }
 
@@ -36,8 +37,15 @@ def test_short_pages_are_packed_on_their_gpu_and_cross_in_one_dma(rig, crossing)
     packed = sum(sum(sidecar.driver.launches("copy")) for sidecar in set(ends))
     on_gpus = sum(gpu is not HOST for gpu in gpus)
     assert packed == on_gpus * PROMPT
-    assert batches == [[PROMPT]] * (1 if crossing == "to a peer" else on_gpus)
+    assert batches == [[PROMPT]] * (1 if "a peer" in crossing else on_gpus)
     rig.wait_idle()
+
+
+def test_gpus_with_fabric_handles_reach_each_other_whichever_was_opened_first(rig):
+    ends = rig.ends("local", env=RACK)
+    for gpus in [(0, 1), (1, 0)]:
+        move_exactly(*rig.ranks_on(ends, gpus, LONG), TOKENS)
+    assert "no peer access" not in ends[0].log()
 
 
 def test_a_driver_without_batches_crosses_with_one_plain_copy(rig):

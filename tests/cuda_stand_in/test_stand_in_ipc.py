@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from cuda_stand_in.rig import mapped
+from cuda_stand_in.rig import RACK, mapped
 from gpu.exact import READS, move_exactly
 from harness import CANARY, Handoff, wait_for
 from harness.operate import mounting
@@ -13,8 +13,6 @@ from harness.pki import Authority
 
 OPEN = "cuIpcOpenMemHandle_v2"
 INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED = 1, 2, 217
-#: A GPU of an NVL72 rack, whose sidecar has an IMEX channel.
-RACK = {"STAND_IN_CLIQUE": "7", "STAND_IN_IMEX": "1"}
 
 
 def route(ranks):

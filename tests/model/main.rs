@@ -4,20 +4,24 @@
 //! `cargo test --release --test model -- --nocapture` prints the figures.
 
 mod hardware;
+mod route;
 mod world;
 
 use hardware::{GB, Hardware};
-use world::{Pipeline, World};
+use route::Route;
+use world::World;
 
 const PAGES: [u64; 4] = [4 << 10, 8 << 10, 32 << 10, 256 << 10];
 const LOAD: u64 = 4 << 30;
 /// Each seed has other time slices, and another offset between those of the two GPUs.
 const SEEDS: u64 = 12;
+/// Before driver 590 the kernel makes every copy within a GPU, so each waits for a turn.
+const BY_KERNEL: Hardware = Hardware { has_dma_within: false, ..Hardware::BUSY };
 
 /// The part of the link's rate that a first load gets: the mean and the worst of the seeds.
-fn fill(hardware: Hardware, pipeline: Pipeline, page: u64) -> (f64, f64) {
+fn fill(hardware: Hardware, route: Route, page: u64) -> (f64, f64) {
     let run = |seed| {
-        let mut world = World::new(hardware, pipeline, page, LOAD, seed);
+        let mut world = World::new(hardware, route, page, LOAD, seed);
         let load = world.load(LOAD);
         LOAD as f64 / world.wait_for(load) / hardware.link_rate
     };
@@ -28,24 +32,62 @@ fn fill(hardware: Hardware, pipeline: Pipeline, page: u64) -> (f64, f64) {
 #[test]
 fn a_large_load_fills_the_link_behind_busy_gpus() {
     println!("\n| Modelled part of the link: mean (worst) | 4 KiB | 8 KiB | 32 KiB | 256 KiB |");
-    let busy = Hardware::BUSY;
-    for (name, hardware, pipeline, least) in [
-        ("Busy GPUs", busy, Pipeline::Shipped, 0.9),
-        ("Idle GPUs", Hardware { slice: 0.0, ..busy }, Pipeline::Shipped, 0.9),
-        ("Busy GPUs, 100 Gb/s", Hardware { link_rate: 12.5 * GB, ..busy }, Pipeline::Shipped, 0.9),
-        ("Time slices of 4 ms", Hardware { slice: 4e-3, ..busy }, Pipeline::Shipped, 0.5),
-        ("Busy GPUs, a fixed window", busy, Pipeline::Fixed, 0.3),
+    let busy = BY_KERNEL;
+    for (name, hardware, route, least) in [
+        ("Busy GPUs", busy, Route::Rdma, 0.9),
+        ("Idle GPUs", Hardware { slice: 0.0, ..busy }, Route::Rdma, 0.9),
+        ("Busy GPUs, 100 Gb/s", Hardware { link_rate: 12.5 * GB, ..busy }, Route::Rdma, 0.9),
+        ("Time slices of 4 ms", Hardware { slice: 4e-3, ..busy }, Route::Rdma, 0.5),
+        ("Busy GPUs, a fixed window", busy, Route::FixedWindow, 0.3),
     ] {
-        let row = PAGES.map(|page| fill(hardware, pipeline, page));
+        let row = PAGES.map(|page| fill(hardware, route, page));
         let cells = row.map(|(mean, worst)| format!("{mean:.2} ({worst:.2})"));
         println!("| {name} | {} |", cells.join(" | "));
         assert!(row.iter().all(|(mean, _)| *mean >= least), "{name}: {cells:?}");
     }
 }
 
+/// The part of its time that the engine of the busier GPU loses to a second of loads of 256 MiB, at
+/// 5 GB/s in all, and the sidecar's turns in that second.
+fn loss(hardware: Hardware, route: Route, page: u64) -> (f64, f64) {
+    const PROMPT: u64 = 256 << 20;
+    let period = PROMPT as f64 / (5.0 * GB);
+    let (mut world, mut time) = (World::new(hardware, route, page, PROMPT, 0), 0.0);
+    for count in 1..=(1.0 / period) as u32 {
+        let load = world.load(PROMPT);
+        world.wait_for(load);
+        time = world.rest_until(f64::from(count) * period);
+        assert_eq!(time, f64::from(count) * period, "{route:?} falls behind 5 GB/s");
+    }
+    let gpu = world.gpus.iter().max_by(|a, b| a.lost.total_cmp(&b.lost)).unwrap();
+    (gpu.lost / time, gpu.turns as f64 / time)
+}
+
+#[test]
+fn the_engine_loses_little_of_its_time_on_any_route() {
+    println!("\n| Modelled loss at 5 GB/s (turns a second) | 4 KiB | 8 KiB | 32 KiB | 256 KiB |");
+    let link = |rate| Hardware { link_rate: rate * GB, ..Hardware::BUSY };
+    // The limits, for short pages and for long ones, keep what is reached. The target is 1%.
+    for (name, hardware, route, most) in [
+        ("local", Hardware::BUSY, Route::Local, [0.01, 0.01]),
+        ("nvlink", link(300.0), Route::Nvlink, [0.015, 0.0]),
+        ("rdma", Hardware::BUSY, Route::Rdma, [0.015, 0.0]),
+        ("rdma, before driver 590", BY_KERNEL, Route::Rdma, [0.015, 0.015]),
+        ("rdma_host", Hardware::BUSY, Route::RdmaHost, [0.025, 0.0]),
+        ("tcp", link(12.5), Route::Tcp, [0.035, 0.0]),
+    ] {
+        let row = PAGES.map(|page| loss(hardware, route, page));
+        let cells = row.map(|(part, turns)| format!("{:.2}% ({turns:.0})", part * 100.0));
+        println!("| {name} | {} |", cells.join(" | "));
+        let is_low =
+            |(page, (part, _)): (&u64, (f64, f64))| part <= most[usize::from(*page >= 32 << 10)];
+        assert!(PAGES.iter().zip(row).all(is_low), "{name}: {cells:?}");
+    }
+}
+
 #[test]
 fn confirmations_and_requests_share_packets() {
-    let mut world = World::new(Hardware::BUSY, Pipeline::Shipped, 32 << 10, LOAD, 0);
+    let mut world = World::new(BY_KERNEL, Route::Rdma, 32 << 10, LOAD, 0);
     let load = world.load(LOAD);
     world.wait_for(load);
     let chunks = LOAD / (4 << 20);
@@ -58,7 +100,7 @@ fn small_loads_pass_a_large_one_and_do_not_starve_it() {
     const SMALL: u64 = 2 << 20;
     // On a slower link and idle GPUs, it is the queue that a small load would wait for.
     let hardware = Hardware { link_rate: 12.5 * GB, slice: 0.0, ..Hardware::BUSY };
-    let mut world = World::new(hardware, Pipeline::Shipped, 32 << 10, LOAD, 0);
+    let mut world = World::new(hardware, Route::Rdma, 32 << 10, LOAD, 0);
     let large: Vec<_> = (0..64).map(|_| world.load(64 << 20)).collect();
     let mut waits = Vec::new();
     while large.iter().any(|load| !world.has_ended(*load)) {
@@ -76,7 +118,7 @@ fn small_loads_pass_a_large_one_and_do_not_starve_it() {
 #[test]
 fn the_loads_of_a_burst_end_one_after_another() {
     let hardware = Hardware { link_rate: 12.5 * GB, slice: 0.0, ..Hardware::BUSY };
-    let mut world = World::new(hardware, Pipeline::Shipped, 32 << 10, LOAD, 0);
+    let mut world = World::new(hardware, Route::Rdma, 32 << 10, LOAD, 0);
     let burst: Vec<_> = (0..16).map(|_| world.load(64 << 20)).collect();
     let waits: Vec<_> = burst.iter().map(|load| world.wait_for(*load)).collect();
     // Even shares would end them all together, and perfect turns at 17/32 of the last on average.

@@ -11,23 +11,25 @@ use bytes::Bytes;
 use kvferry::{
     client::{Dense, Order},
     handoff::{
-        self, Device, Digest, EngineId, Identity, Key, LeaseId, Ledger, Offer, Policy, SidecarId,
-        SlotId, Status, Ticket, TicketId, Timing, Waiters,
+        self, Digest, EngineId, Identity, Key, LeaseId, Ledger, Offer, Policy, SidecarId, SlotId,
+        Status, Ticket, TicketId, Timing, Waiters,
     },
     layout::{BlockId, Blocks, Layout, Plan, Tokens},
-    memory::Staging,
+    memory::cuda::tiles::is_long,
     session::{
-        Checksums, Envelope, Fabric, FetchId, Greeting, Output, PathTraits, ReceiveStep, Roster,
-        Scope, Secret, Source, Support, Timeouts, ToProducer, TransportInfo,
+        Checksums, Envelope, FetchId, Greeting, Output, ReceiveStep, Roster, Scope, Secret, Source,
+        Support, Timeouts, ToProducer, TransportInfo,
         consumer::{self, Consumer, Event, LoadId, LoadRequest, Peer, PeerAction},
         producer::{self, Producer, TransferId},
     },
-    transport::pull_traits,
     wire,
 };
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-use crate::hardware::{Gpu, Hardware};
+use crate::{
+    hardware::{Gpu, Hardware},
+    route::{Route, gpu},
+};
 
 const LAYERS: u32 = 8;
 const BLOCK_TOKENS: u32 = 16;
@@ -35,20 +37,6 @@ const PRODUCER: SidecarId = SidecarId(1);
 const CONSUMER: SidecarId = SidecarId(2);
 const STALL: Duration = Duration::from_secs(5);
 const LEASE: Timing = Timing { ttl: Duration::from_secs(30), max_age: Duration::from_secs(600) };
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pipeline {
-    Shipped,
-    /// A fixed window of 24 slots, with the consumer's slot taken first.
-    Fixed,
-}
-
-/// A copy on a GPU.
-#[derive(Clone, Copy)]
-enum Work {
-    Gather(TransferId, SlotId),
-    Scatter(FetchId),
-}
 
 /// One direction's slots.
 struct Slots<K> {
@@ -74,7 +62,7 @@ impl<K: Copy + Ord> Slots<K> {
     }
 }
 
-type Happening = Box<dyn FnOnce(&mut World)>;
+pub type Happening = Box<dyn FnOnce(&mut World)>;
 type Chunk = (Arc<Plan>, Range<u64>);
 
 pub struct World {
@@ -89,7 +77,7 @@ pub struct World {
     pub packets: u64,
     last_sent: [f64; 2],
     link_free: f64,
-    traits: PathTraits,
+    route: Route,
     source: Arc<Source>,
     /// Of the largest load. Both pools have this layout, and shorter loads use the first blocks.
     blocks: Blocks,
@@ -97,7 +85,7 @@ pub struct World {
     consumer: Consumer,
     peer: Option<Peer>,
     /// The producer's, and the consumer's.
-    gpus: [Gpu<Work>; 2],
+    pub gpus: [Gpu<Happening>; 2],
     send: Slots<TransferId>,
     receive: Slots<FetchId>,
     transfers: BTreeMap<TransferId, Chunk>,
@@ -110,12 +98,8 @@ fn engine(name: &str) -> EngineId {
     EngineId::new(name).unwrap()
 }
 
-fn gpu() -> Device {
-    "GPU-00000000-0000-0000-0000-000000000000".parse().unwrap()
-}
-
 impl World {
-    pub fn new(hardware: Hardware, pipeline: Pipeline, page: u64, most: u64, seed: u64) -> Self {
+    pub fn new(hardware: Hardware, route: Route, page: u64, most: u64, seed: u64) -> Self {
         let mut chance = StdRng::seed_from_u64(seed);
         let num_blocks = (most / page) as u32 / LAYERS;
         let dense = Dense {
@@ -133,16 +117,6 @@ impl World {
         let tokens = Tokens(num_blocks * BLOCK_TOKENS);
         let blocks = Blocks::new(&layout, vec![ids], tokens, tokens).unwrap();
 
-        let (chunk, slots) = Staging::cut(parse_size::parse_size(Staging::DEFAULT_SIZE).unwrap());
-        let is_shipped = pipeline == Pipeline::Shipped;
-        let ledger = || match is_shipped {
-            true => Ledger::for_gpu((0..slots).map(SlotId)),
-            false => Ledger::new((0..slots).map(SlotId)),
-        };
-        let mut traits = pull_traits(Fabric::Rdma, [&gpu(); 2], chunk, ledger().share());
-        if !is_shipped {
-            traits = PathTraits { depth: 24..=24, stages_first: false, ..traits };
-        }
         let epoch = Instant::now();
         let config = producer::Config {
             sidecar: PRODUCER,
@@ -181,14 +155,14 @@ impl World {
             packets: 0,
             last_sent: [-1.0; 2],
             link_free: 0.0,
-            traits,
+            route,
             source: Arc::new(source),
             blocks,
             producer,
             consumer: Consumer::new(config, epoch),
             peer: None,
-            send: Slots::new(ledger()),
-            receive: Slots::new(ledger()),
+            send: Slots::new(route.ledger()),
+            receive: Slots::new(route.ledger()),
             transfers: BTreeMap::new(),
             fetches: BTreeMap::new(),
             loads: BTreeMap::new(),
@@ -223,6 +197,12 @@ impl World {
         self.loads.insert(id, (self.now, None));
         self.drive_consumer(|consumer, now| consumer.load(now, id, request));
         id
+    }
+
+    /// Lets time pass with no load, unless it is that late already. Returns the time.
+    pub fn rest_until(&mut self, time: f64) -> f64 {
+        self.now = self.now.max(time);
+        self.now
     }
 
     pub fn has_ended(&self, id: LoadId) -> bool {
@@ -304,8 +284,10 @@ impl World {
             }
         }
         while let Some((id, slot)) = self.receive.grant() {
-            let reserved = Event::Stepped(id, Ok(Output::Reserved { slot, inbox: None }));
-            self.after(0.0, |world| world.tell(reserved));
+            self.after(0.0, move |world| match world.route {
+                Route::Tcp => world.stream(id),
+                _ => world.tell(Event::Stepped(id, Ok(Output::Reserved { slot, inbox: None }))),
+            });
         }
     }
 
@@ -327,7 +309,7 @@ impl World {
                 self.after(round_trip, move |world| world.tell(Event::Pong(id)))
             }
             PeerAction::ConnectPath(id, _) => {
-                let connected = Event::PathConnected(id, Ok(self.traits.clone()));
+                let connected = Event::PathConnected(id, Ok(self.route.traits()));
                 self.after(round_trip, |world| world.tell(connected));
             }
             PeerAction::Send(stream, envelope) => {
@@ -336,17 +318,16 @@ impl World {
             PeerAction::Begin(order) => {
                 self.fetches.insert(order.fetch.id, (order.plan, order.fetch.range));
             }
-            PeerAction::Run(id, ReceiveStep::Reserve) => self.receive.waiting.push(PRODUCER, id),
+            PeerAction::Run(id, ReceiveStep::Receive) if self.route == Route::Local => {
+                self.scatter(id)
+            }
+            PeerAction::Run(id, ReceiveStep::Reserve | ReceiveStep::Receive) => {
+                self.receive.waiting.push(PRODUCER, id)
+            }
             PeerAction::Run(id, ReceiveStep::Read(_)) => {
-                let range = &self.fetches[&id].1;
-                let time = (range.end - range.start) as f64 / self.hardware.link_rate;
-                self.link_free = self.link_free.max(self.now) + time;
-                let delay = self.link_free - self.now + self.hardware.read_delay;
-                self.after(delay, move |world| world.tell(Event::Stepped(id, Ok(Output::Done))));
+                self.cross(id, move |world| world.done(id))
             }
-            PeerAction::Run(id, ReceiveStep::Scatter { .. }) => {
-                self.copy(1, Work::Scatter(id), self.fetches[&id].clone());
-            }
+            PeerAction::Run(id, ReceiveStep::Scatter { .. }) => self.scatter(id),
             PeerAction::Forget { fetch, .. } => {
                 self.fetches.remove(&fetch);
                 self.receive.give_back(fetch);
@@ -386,17 +367,64 @@ impl World {
             }
         }
         while let Some((id, slot)) = self.send.grant() {
-            self.copy(0, Work::Gather(id, slot), self.transfers[&id].clone());
+            self.gather(id, slot);
         }
     }
 
-    fn copy(&mut self, at: usize, work: Work, (plan, range): Chunk) {
+    /// Sends a range over the link, which serves them in order.
+    fn cross(&mut self, id: FetchId, then: impl FnOnce(&mut World) + 'static) {
+        let range = &self.fetches[&id].1;
+        let time = (range.end - range.start) as f64 / self.hardware.link_rate;
+        self.link_free = self.link_free.max(self.now) + time;
+        self.after(self.link_free - self.now + self.hardware.read_delay, then);
+    }
+
+    /// The rest of a streamed fetch that has its slot. The producer's slots keep step with ours.
+    fn stream(&mut self, id: FetchId) {
+        self.send(1, move |world| {
+            let send = move |world: &mut World| world.cross(id, move |world| world.scatter(id));
+            world.copy(0, world.fetches[&id].clone(), Box::new(send))
+        });
+    }
+
+    fn gather(&mut self, id: TransferId, slot: SlotId) {
+        let report = move |world: &mut World| {
+            let gathered = Ok(Output::Gathered { slot, checksum: 0 });
+            world.drive_producer(|producer, now| producer.stepped(now, id, gathered));
+        };
+        self.copy(0, self.transfers[&id].clone(), Box::new(report));
+    }
+
+    fn scatter(&mut self, id: FetchId) {
+        self.copy(1, self.fetches[&id].clone(), Box::new(move |world| world.done(id)));
+    }
+
+    fn done(&mut self, id: FetchId) {
+        self.tell(Event::Stepped(id, Ok(Output::Done)));
+    }
+
+    /// A gather on the producer's GPU (0), or a scatter on the consumer's (1).
+    fn copy(&mut self, at: usize, (plan, range): Chunk, then: Happening) {
         let Hardware { copy_rate, gpu_per_run, launch, host_per_run, .. } = self.hardware;
-        let runs = plan.runs(&self.blocks, range.clone()).unwrap().len() as f64;
-        let time = (range.end - range.start) as f64 / copy_rate + runs * gpu_per_run;
-        self.after(launch + runs * host_per_run, move |world| {
-            world.gpus[at].enqueue(work, time);
+        let runs = plan.runs(&self.blocks, range.clone()).unwrap();
+        let (bytes, count) = ((range.end - range.start) as f64, runs.len() as f64);
+        let crosses = self.route.has_host_slots();
+        let rate = if crosses { self.hardware.pcie_rate } else { self.hardware.dma_rate };
+        let dma = move |world: &mut World, then: Happening| {
+            let ends = world.gpus[at].dma(world.now, bytes / rate);
+            world.after(ends - world.now, then);
+        };
+        let kernel = move |world: &mut World, then: Happening| {
+            world.gpus[at].enqueue(then, bytes / copy_rate + count * gpu_per_run);
             world.await_turn(at);
+        };
+        let may_use_dma = self.route != Route::Local && (crosses || self.hardware.has_dma_within);
+        let by_dma = may_use_dma && is_long(runs.iter());
+        self.after(launch + count * host_per_run, move |world| match (by_dma, crosses, at) {
+            (true, ..) => dma(world, then),
+            (false, false, _) => kernel(world, then),
+            (false, true, 0) => kernel(world, Box::new(move |world| dma(world, then))),
+            (false, true, _) => dma(world, Box::new(move |world| kernel(world, then))),
         });
     }
 
@@ -406,23 +434,13 @@ impl World {
             return;
         };
         self.after(begins - self.now, move |world| {
-            let (done, time) = world.gpus[at].begin_turn();
+            let (done, time) = world.gpus[at].begin_turn(&world.hardware);
             world.after(time, move |world| {
                 world.gpus[at].end_turn(world.now);
                 world.await_turn(at);
-                done.into_iter().for_each(|work| world.copied(work));
+                done.into_iter().for_each(|then| then(world));
             });
         });
-    }
-
-    fn copied(&mut self, work: Work) {
-        match work {
-            Work::Gather(id, slot) => {
-                let gathered = Ok(Output::Gathered { slot, checksum: 0 });
-                self.drive_producer(|producer, now| producer.stepped(now, id, gathered));
-            }
-            Work::Scatter(id) => self.tell(Event::Stepped(id, Ok(Output::Done))),
-        }
     }
 }
 

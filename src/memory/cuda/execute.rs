@@ -10,16 +10,13 @@ use super::{
     lane::{When, Work},
     options::{Copier, options},
     queue::Direction,
-    tiles::{self, Engine},
+    tiles::{self, Engine, is_long},
 };
 use crate::{
     handoff::{Failure, Reason},
     layout::{Move, Run},
     memory::{Holder, Memory},
 };
-
-/// Batched DMA on an H100 is reported to move 7 GB/s in stretches below this, and 40 from here on.
-const SHORTEST_FOR_DMA: u64 = 28 << 10;
 
 /// [`crate::memory::copy`], where either side is on a GPU.
 pub(in crate::memory) async fn copy(
@@ -116,13 +113,6 @@ fn prefers_dma(gpu: &Gpu, direction: Direction) -> bool {
             Copier::Dma => true,
             Copier::Kernel => false,
         }
-}
-
-/// By the mean, so that the pages cut short at a chunk's ends do not cost it a launch.
-fn is_long<'a>(runs: impl Iterator<Item = &'a Run> + Clone) -> bool {
-    let bytes: u64 = runs.clone().map(Run::total).sum();
-    let stretches: u64 = runs.map(|run| run.count).sum();
-    bytes >= stretches.saturating_mul(SHORTEST_FOR_DMA)
 }
 
 fn out_of_reach() -> Failure {

@@ -1,6 +1,9 @@
 //! The GPUs that the sidecar uses. Each is opened for its first pool, and kept for good.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Weak},
+};
 
 use cudarc::driver::sys::CUresult;
 use parking_lot::{Mutex, RwLock};
@@ -17,6 +20,7 @@ use super::{
     options::options,
     queue::{Direction, LANES, Queue},
     tiles::{Engine, Tile},
+    vmm::Reservation,
 };
 
 /// CUDA 13.1. Before it, a discrete GPU ignores the request to copy without its multiprocessors.
@@ -32,7 +36,8 @@ pub(super) struct Gpu {
     /// Whether those need no time slice even within this GPU.
     pub has_dma_within: bool,
     /// The ordinals of the GPUs whose slots this one can reach.
-    peers: RwLock<Vec<u32>>,
+    peers: RwLock<BTreeSet<u32>>,
+    vmm_slots: Mutex<Weak<Reservation>>,
 }
 
 impl Gpu {
@@ -95,18 +100,31 @@ impl Gpu {
             has_batches: batches.is_ok(),
             has_dma_within,
             peers: RwLock::default(),
+            vmm_slots: Mutex::default(),
         })
+    }
+
+    /// Peer access does not cover slots from `cuMemCreate`, so each peer is let in by name.
+    pub fn open_to_peers(&self, slots: &Arc<Reservation>) {
+        let open = OPEN.lock();
+        *self.vmm_slots.lock() = Arc::downgrade(slots);
+        open.iter().filter(|other| other.is_peer_of(self)).for_each(|other| other.meet(self));
     }
 
     fn meet(&self, other: &Self) {
         let (ours, theirs) = (&self.context.gpu, &other.context.gpu);
-        match self.context.enable_peer(&other.context) {
-            true => self.peers.write().push(theirs.ordinal),
-            false => tracing::warn!(
+        let slots = other.vmm_slots.lock().upgrade();
+        let is_peer = self.context.enable_peer(&other.context)
+            && slots.is_none_or(|slots| slots.grant_access(&self.context).is_ok());
+        if is_peer {
+            self.peers.write().insert(theirs.ordinal);
+        } else {
+            self.peers.write().remove(&theirs.ordinal);
+            tracing::warn!(
                 "{} has no peer access to {}, so local loads from it pass through host memory",
                 ours.uuid,
                 theirs.uuid
-            ),
+            );
         }
     }
 

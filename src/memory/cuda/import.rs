@@ -186,6 +186,6 @@ fn assemble(
             _ => RegionError::Chunk(error),
         })?;
     }
-    reservation.grant_access()?;
+    reservation.grant_access(&gpu.context)?;
     Ok(reservation)
 }

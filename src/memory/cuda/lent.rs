@@ -81,7 +81,7 @@ impl Memory {
             let mut mapping = Reservation::new(&gpu.context, lent.bytes, granularity)?;
             let handle = SharedHandle::Fabric(lent.handle);
             mapping.push(&Chunk { bytes: lent.bytes, handle })?;
-            mapping.grant_access()?;
+            mapping.grant_access(&gpu.context)?;
             (mapping.address, Backing::new(gpu.clone(), Kind::Peer, mapping))
         } else {
             let mapping = Buffer::import(&gpu.context, lent.handle)?;
@@ -106,6 +106,8 @@ fn allocate(gpu: &Arc<Gpu>, bytes: u64) -> Result<Memory, Error> {
     let is_fabric = fabric.is_some();
     let (address, whole, handle, mut backing) = match fabric {
         Some((own, handle)) => {
+            let own = Arc::new(own);
+            gpu.open_to_peers(&own);
             (own.address, own.bytes, Ok(handle), Backing::new(gpu.clone(), Kind::Allocated, own))
         }
         None => {

@@ -11,6 +11,8 @@ pub const THREADS: u32 = 128;
 /// The most that one block copies. A 4 MiB slot then makes a block for nearly every multiprocessor.
 const KERNEL_TILE_BYTES: u64 = 32 << 10;
 const DMA_TILE_BYTES: u64 = 1 << 30;
+/// Batched DMA on an H100 is reported to move 7 GB/s in stretches below this, and 40 from here on.
+const SHORTEST_FOR_DMA: u64 = 28 << 10;
 
 /// `count` stretches of `bytes` bytes. A `from` of 0 writes zeroes. Must match `copy.cu`.
 #[repr(C, align(16))]
@@ -46,6 +48,13 @@ pub enum Engine {
     Kernel,
     /// Runs beside the engine's kernels, but pays for each stretch.
     Dma,
+}
+
+/// Whether DMA suits these runs. It goes by the mean, so that the pages cut short at a chunk's ends do not cost it a launch.
+pub fn is_long<'a>(runs: impl Iterator<Item = &'a Run> + Clone) -> bool {
+    let bytes: u64 = runs.clone().map(Run::total).sum();
+    let stretches: u64 = runs.map(|run| run.count).sum();
+    bytes >= stretches.saturating_mul(SHORTEST_FOR_DMA)
 }
 
 /// Checks each move against its regions, and cuts it up for `engine`.

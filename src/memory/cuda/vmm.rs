@@ -148,7 +148,7 @@ impl Reservation {
                 cu!(cuMemExportToShareableHandle(shared.as_mut_ptr().cast(), handle, fabric, 0))
             };
             reservation.map_and_release(handle, bytes).and(exported)?;
-            reservation.grant_access().map(|()| (reservation, shared))
+            reservation.grant_access(context).map(|()| (reservation, shared))
         };
         match create() {
             Err(error) if error.code != CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
@@ -172,11 +172,11 @@ impl Reservation {
         mapped.and(unsafe { cu!(cuMemRelease(handle)) })
     }
 
-    /// Lets the GPU read and write what has been mapped. A new mapping allows neither.
-    pub fn grant_access(&self) -> Result<(), Error> {
+    /// Lets a GPU read and write what has been mapped. A new mapping allows neither.
+    pub fn grant_access(&self, to: &Context) -> Result<(), Error> {
         self.context.bind()?;
         let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: location(&self.context), flags };
+        let access = CUmemAccessDesc { location: location(to), flags };
         // SAFETY: the range is mapped throughout, and the pointer is to one local.
         unsafe { cu!(cuMemSetAccess(self.address, self.filled as usize, &access, 1)) }
     }

@@ -12,4 +12,4 @@ mod sender;
 mod spares;
 mod transport;
 
-pub use transport::Tcp;
+pub use transport::{Tcp, stream_traits};

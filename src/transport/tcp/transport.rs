@@ -40,6 +40,20 @@ const MAX_CONNECTIONS: usize = 64;
 /// Above any chunk that a consumer asks for. It bounds the plan of one fetch.
 const MAX_FETCH_BYTES: u64 = 16 << 20;
 
+/// The traits of a path, with so many data threads.
+pub fn stream_traits(slot_bytes: u64, threads: usize, has_tls: bool) -> PathTraits {
+    PathTraits {
+        method: Method::Stream,
+        fabric: Fabric::Tcp,
+        authenticated: has_tls,
+        depth: (threads * CONNECTIONS_PER_THREAD).min(USUAL_CONNECTIONS)..=MAX_CONNECTIONS,
+        stages_first: false,
+        host_chunks: HOST_CHUNKS,
+        // Each copy on a GPU has a delay of its own, so there a chunk fills a slot.
+        gpu_chunks: slot_bytes..=slot_bytes,
+    }
+}
+
 pub struct Tcp {
     mode: Mode,
     dialler: Dialler,
@@ -63,18 +77,8 @@ impl Tcp {
             let why = format!("--transport {theirs} rules tcp out there");
             return Err(ConnectError::Unsuitable(why));
         }
-        // Each copy on a GPU has a delay of its own, so there a chunk fills a slot.
         let slot_bytes = to.staging.on_host.receive.slot_bytes();
-        let traits = PathTraits {
-            method: Method::Stream,
-            fabric: Fabric::Tcp,
-            authenticated: self.dialler.tls.is_some(),
-            depth: (self.threads.count() * CONNECTIONS_PER_THREAD).min(USUAL_CONNECTIONS)
-                ..=MAX_CONNECTIONS,
-            stages_first: false,
-            host_chunks: HOST_CHUNKS,
-            gpu_chunks: slot_bytes..=slot_bytes,
-        };
+        let traits = stream_traits(slot_bytes, self.threads.count(), self.dialler.tls.is_some());
         let connections = Connections {
             dialler: self.dialler.clone(),
             sidecar: to.sidecar,

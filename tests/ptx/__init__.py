@@ -1,0 +1,1 @@
+"""The shipped PTX, translated to C++ and run on real threads under ThreadSanitizer."""

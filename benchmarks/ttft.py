@@ -16,6 +16,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import statistics
 import sys
@@ -73,6 +74,9 @@ def start(name: str, cluster: Any, args: argparse.Namespace, stack: ExitStack) -
         else:
             config, more = rig.stock_config(role)
             env |= more
+            # NIXL insists on cuda_copy where there is a GPU, so a list that lacks it gets it.
+            if args.ucx_tls and not re.search(r"^\^|\b(all|cuda|cuda_copy)\b", args.ucx_tls):
+                env["UCX_TLS"] += ",cuda_copy"
         log = Path(cluster.folder) / f"{name}-{role}.log"
         flags = {"dtype": "float32", "max_model_len": 8192, "kv_transfer_config": config}
         flags["kv_cache_memory_bytes"] = BYTES_A_TOKEN * (args.tokens + 256) * max(8, *args.at_once)

@@ -19,7 +19,8 @@ from compare import peers
 from compare.ferry import Ferry
 from compare.workload import SPREAD, Memory, Workload
 
-OVER_TCP = {"UCX_TLS": "tcp"}
+#: NIXL insists on cuda_copy where there is a GPU, and elsewhere UCX would warn that it is absent.
+OVER_TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_WARN_INVALID_CONFIG": "n"}
 PEERS: dict[str, tuple[peers.End, dict[str, str]]] = {
     "embedded NIXL": (peers.nixl, OVER_TCP),
     "tuned NIXL": (peers.nixl, OVER_TCP | peers.UCX_TUNING),
@@ -29,7 +30,7 @@ PEERS: dict[str, tuple[peers.End, dict[str, str]]] = {
     "NIXL on one host": (peers.nixl, {}),
     "memcpy": (peers.memcpy, {}),
 }
-FERRIES = {"kvferry nixl": OVER_TCP, "kvferry tcp": {}, "kvferry local": {}}
+FERRIES = {"kvferry nixl": {"UCX_TLS": "tcp"}, "kvferry tcp": {}, "kvferry local": {}}
 #: `tcp` has checksums unless it is told otherwise, so this shows what they cost.
 UNCHECKED = {"kvferry tcp without checksums": {"KVFERRY_CHECKSUM": "never"}}
 #: Each of kvferry's paths, and the peers whose best it is set against.

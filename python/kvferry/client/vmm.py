@@ -1,4 +1,4 @@
-"""Finding and exporting the chunks of memory from ``cuMemCreate``.
+"""Making, finding and exporting the chunks of memory from ``cuMemCreate``.
 
 Nothing is kept between calls. A retained handle or an open descriptor would keep a chunk allocated
 after its owner had let it go to sleep, and on waking the same addresses have other chunks.
@@ -18,6 +18,8 @@ from kvferry.v1 import worker_pb2
 
 _HANDLE_TYPE_FD, _HANDLE_TYPE_FABRIC = 1, 8
 _LOCATION_TYPE_DEVICE = 1
+_ALLOCATION_TYPE_PINNED = 1
+_ACCESS_READ_WRITE = 3
 _NOT_EXPORTABLE = (
     "this memory is from cuMemCreate, and was not made exportable. With torch's expandable "
     "segments, set TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1, or else "
@@ -89,6 +91,25 @@ def chunks_of(address: int, size: int) -> list[Chunk]:
             chunks.append(Chunk(start, length, bool(properties.handle_types & _HANDLE_TYPE_FD)))
             at = start + length
     return chunks
+
+
+@contextlib.contextmanager
+def smallest_chunk(ordinal: int) -> Iterator[Chunk]:
+    """A new chunk on a GPU whose context is current, which lasts as long as the ``with``."""
+    wanted = _Properties(_ALLOCATION_TYPE_PINNED, _HANDLE_TYPE_FD, _LOCATION_TYPE_DEVICE, ordinal)
+    access = (ctypes.c_int * 3)(_LOCATION_TYPE_DEVICE, ordinal, _ACCESS_READ_WRITE)
+    size, address, handle = ctypes.c_size_t(), ctypes.c_uint64(), ctypes.c_uint64()
+    zero = ctypes.c_uint64(0)
+    libcuda.call("cuMemGetAllocationGranularity", ctypes.byref(size), ctypes.byref(wanted), 0)
+    with contextlib.ExitStack() as undo:
+        libcuda.call("cuMemAddressReserve", ctypes.byref(address), size, zero, zero, zero)
+        undo.callback(libcuda.call, "cuMemAddressFree", address, size)
+        libcuda.call("cuMemCreate", ctypes.byref(handle), size, ctypes.byref(wanted), zero)
+        undo.callback(libcuda.call, "cuMemRelease", handle)
+        libcuda.call("cuMemMap", address, size, zero, handle, zero)
+        undo.callback(libcuda.call, "cuMemUnmap", address, size)
+        libcuda.call("cuMemSetAccess", address, size, access, ctypes.c_size_t(1))
+        yield Chunk(address.value, size.value, has_fd=True)
 
 
 @contextlib.contextmanager

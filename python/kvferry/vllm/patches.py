@@ -32,17 +32,21 @@ _POOL = "vllm.v1.core.block_pool:BlockPool"
 _PROCESSOR = "vllm.v1.engine.input_processor:InputProcessor"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 
 
 class Patch(Enum):
     # The tensors that are loaded. A worker's connector is made only after that.
-    INIT_DEVICE = Need.ENGINE, "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device"
+    INIT_DEVICE = Need.ENGINE, f"{_WRAPPER}.init_device"
     CREATE_MODEL = Need.WORKER, f"{_LOADERS}.base_loader:BaseModelLoader.create_model"
     OPEN_WEIGHTS = (
         Need.WORKER,
         f"{_LOADERS}.default_loader:DefaultModelLoader._get_weights_iterator",
     )
     FIND_WEIGHTS = Need.WORKER, f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights"
+    # The measuring of free memory for an extensible cache, which also comes before the connector.
+    PLAN_CACHE = Need.ENGINE, f"{_WRAPPER}.initialize_from_config"
+    WARM_UP = Need.WORKER, f"{_WORKER}.compile_or_warm_up_model"
     # Whatever may change the weights or an adapter.
     ADD_REQUEST = Need.ENGINE, f"{_CORE}.add_request"
     ADD_LORA = Need.ENGINE, f"{_CORE}.add_lora"

@@ -10,6 +10,7 @@ from kvferry.client.errors import Error
 from kvferry.vllm import front_end
 from kvferry.vllm.siblings import NAME
 from kvferry.vllm.worker.loaded import follow_worker
+from kvferry.vllm.worker.room import leave_room
 
 
 @functools.cache
@@ -20,7 +21,12 @@ def register() -> None:
     # MultiConnector finds the class behind a child's statistics by name alone.
     with contextlib.suppress(ValueError):
         KVConnectorFactory.register_connector(NAME, "kvferry.vllm", NAME)
-    for patch in (follow_worker, front_end.name_media_by_content, front_end.pass_on_routers_ids):
+    for patch in (
+        follow_worker,
+        leave_room,
+        front_end.name_media_by_content,
+        front_end.pass_on_routers_ids,
+    ):
         # It is not yet known whether this engine has the connector, which checks the same patches.
         with contextlib.suppress(Error):
             patch()

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,18 +62,10 @@ def read_settings(vllm_config: Any) -> Settings:
     known = _KEYS + _REUSE_KEYS
     if unknown := sorted(set(extra) - set(known)):
         raise Error(f"kv_connector_extra_config has {unknown}; kvferry knows {', '.join(known)}")
-    socket = extra.get("socket", os.environ.get("KVFERRY_SOCKET"))
-    if not isinstance(socket, str) or not socket:
-        raise Error(
-            'kv_connector_extra_config needs "socket": the path given to `kvferry serve --socket`'
-            ", unless the engine is started with `kvferry run`"
-        )
+    socket, timeout = read_sidecar(extra)
     model = extra.get("model")
     if "model" in extra and not (isinstance(model, str) and model):
         raise Error(f'"model" in kv_connector_extra_config is {model!r}; it must be a name')
-    timeout = extra.get("attach_timeout", 60)
-    if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
-        raise Error(f'"attach_timeout" is {timeout!r}; it must be a number of seconds')
     # A router would take one data-parallel rank's identity for that of all behind its address.
     overlap = extra.get("overlap", not _DP_RANK.search(transfer.engine_id))
     if not isinstance(overlap, bool):
@@ -103,6 +96,20 @@ def read_settings(vllm_config: Any) -> Settings:
         reuse=reuse,
         reuse_min_tokens=min_tokens,
     )
+
+
+def read_sidecar(extra: Mapping[str, Any]) -> tuple[str, float]:
+    """Its socket, and how many seconds a worker waits for it."""
+    socket = extra.get("socket", os.environ.get("KVFERRY_SOCKET"))
+    if not isinstance(socket, str) or not socket:
+        raise Error(
+            'kv_connector_extra_config needs "socket": the path given to `kvferry serve --socket`'
+            ", unless the engine is started with `kvferry run`"
+        )
+    timeout = extra.get("attach_timeout", 60)
+    if type(timeout) not in (int, float) or not 0 <= timeout < math.inf:
+        raise Error(f'"attach_timeout" is {timeout!r}; it must be a number of seconds')
+    return socket, timeout
 
 
 def obey_whole(settings: Settings, whole: Any) -> Settings:

@@ -20,11 +20,16 @@ _HANDS_OFF = (
 
 
 def uses_kvferry(transfer_config: Any) -> bool:
-    return transfer_config is not None and any(
-        one.get("kv_connector") == NAME
-        or str(one.get("kv_connector_module_path")).startswith("kvferry.")
-        for one in _leaves(vars(transfer_config))
-    )
+    return own_extra_config(transfer_config) is not None
+
+
+def own_extra_config(transfer_config: Any) -> Mapping[str, Any] | None:
+    """The connector's settings within the engine's own, or None if the engine lacks it."""
+    for one in _leaves(vars(transfer_config)) if transfer_config is not None else ():
+        module = str(one.get("kv_connector_module_path"))
+        if one.get("kv_connector") == NAME or module.startswith("kvferry."):
+            return one.get("kv_connector_extra_config") or {}
+    return None
 
 
 def refuse_rivals(transfer_config: Any) -> None:

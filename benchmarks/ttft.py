@@ -79,7 +79,9 @@ def start(name: str, cluster: Any, args: argparse.Namespace, stack: ExitStack) -
                 env["UCX_TLS"] += ",cuda_copy"
         log = Path(cluster.folder) / f"{name}-{role}.log"
         flags = {"dtype": "float32", "max_model_len": 8192, "kv_transfer_config": config}
-        flags["kv_cache_memory_bytes"] = BYTES_A_TOKEN * (args.tokens + 256) * max(8, *args.at_once)
+        # vLLM refuses a cache that is too small for one prompt of max_model_len.
+        tokens = max(8192 + 256, (args.tokens + 256) * max(8, *args.at_once))
+        flags["kv_cache_memory_bytes"] = BYTES_A_TOKEN * tokens
         flags["no_enable_prefix_caching"] = role == "kv_consumer" or None
         pair.engines.append(rig.Engine(rig.SMOL, log, env, **flags))
         stack.callback(pair.engines[-1].kill)

@@ -1,1 +1,1 @@
-"""The suite for a real GPU, with real torch processes. docs/guides/gpu.md says how to run it."""
+"""The suite for a real GPU, with real torch processes. docs/internals/testing.md describes it."""

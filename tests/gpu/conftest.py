@@ -1,4 +1,4 @@
-"""Finds the GPU, keeps the suite within its time, and writes the report."""
+"""Finds the GPU, picks the checks or the figures, keeps them within their time, and reports."""
 
 import os
 import shutil
@@ -15,13 +15,20 @@ from gpu.rig import Engines, Rig
 #: "host" and "stand-in" are rehearsals, which say nothing about a GPU.
 DEVICE = os.environ.get("TEST_KVFERRY_DEVICE", "cuda")
 CASE_SECONDS = 90
-# No case starts after this, so that the suite ends within ten minutes whatever hangs.
+# No case starts after this, so that a run ends within ten minutes whatever hangs.
 SUITE_SECONDS = 540
-REPORT = Report(Path(os.environ.get("TEST_KVFERRY_REPORT", "gpu-report.md")).resolve())
+REPORT = Report()
 STARTED = time.monotonic()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--figures", action="store_true", help="measure, in place of the checks")
+
+
 def pytest_configure(config):
+    usual = "gpu-figures.md" if config.getoption("figures") else "gpu-report.md"
+    REPORT.path = Path(os.environ.get("TEST_KVFERRY_REPORT", usual)).resolve()
+    config.addinivalue_line("markers", "figures: it runs with --figures, and only then")
     config.addinivalue_line(
         "markers", "needs(what): a key of `machine`, without which it cannot run"
     )
@@ -53,12 +60,13 @@ def pytest_collection_modifyitems(config, items):
     REPORT.subject = f"On {', '.join(gpus)}." if DEVICE == "cuda" else rehearsal
     has = machine(gpus)
     for item in list(items):
-        if lacking := [
-            mark.args[0] for mark in item.iter_markers("needs") if not has[mark.args[0]]
-        ]:
+        is_wanted = bool(item.get_closest_marker("figures")) == config.getoption("figures")
+        lacking = [mark.args[0] for mark in item.iter_markers("needs") if not has[mark.args[0]]]
+        if is_wanted and lacking:
+            REPORT.left_out.append(f"`{item.name}` needs {lacking[0]}")
+        if lacking or not is_wanted:
             items.remove(item)
             config.hook.pytest_deselected(items=[item])
-            REPORT.left_out.append(f"`{item.name}` needs {lacking[0]}")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -83,6 +91,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def engines():
     engines = Engines()
+    engines.start()
     yield engines
     for engine in engines.values():
         engine.kill()

@@ -1,5 +1,6 @@
 """What an engine process does with memory: by torch on a GPU, or by NumPy on the host."""
 
+import statistics
 import threading
 import time
 from types import SimpleNamespace
@@ -10,13 +11,21 @@ import kvferry
 import kvferry.cuda
 from gpu.vmm import Chunked
 
+#: About what one step of decode takes.
+STEP_SECONDS = 0.004
+
 
 class Host:
     """For host pools, and for rehearsing the suite where there is no GPU."""
 
+    ordinal = None
+
     def attach(self, socket, layout, num_blocks, misalign, memory, **options):
         rank = kvferry.attach(socket, layout=layout, num_blocks=num_blocks, **options)
         return rank, [rank.layer(index) for index in range(layout.layers)], []
+
+    def address(self, layer):
+        return layer.ctypes.data
 
     def put(self, array):
         return np.asarray(array)
@@ -44,6 +53,9 @@ class Host:
         matrix = np.ones((256, 256), np.float32)
         return lambda: matrix @ matrix
 
+    def decode_step(self):
+        return self.plain_copy(4 << 20)
+
     def release(self):
         pass
 
@@ -53,6 +65,7 @@ class Gpu:
         import torch
 
         self.torch, self.device = torch, torch.device(name)
+        self.ordinal = self.device.index
         # VMM memory is made in the context that this starts.
         self.zeroes(1)
 
@@ -68,7 +81,7 @@ class Gpu:
             if index % 2 == 0:
                 total = 256 + misalign + 2 * size
                 if memory != "malloc":
-                    chunked.append(Chunked(self.device.index, total, memory))
+                    chunked.append(Chunked(self.ordinal, total, memory))
                 whole = self.over(chunked[-1].address, total) if chunked else self.zeroes(total)
                 storage = whole[256 + misalign :]
             flat = storage[index % 2 * size :][:size]
@@ -88,6 +101,9 @@ class Gpu:
         tensor = self.torch.as_tensor(memory, device=self.device)
         assert tensor.data_ptr() == address, "torch has made a copy"
         return tensor.zero_()
+
+    def address(self, layer):
+        return layer.data_ptr()
 
     def put(self, array):
         return self.torch.from_numpy(np.array(array)).to(self.device)
@@ -120,6 +136,41 @@ class Gpu:
             for _ in range(3)
         )
         return lambda: [self.torch.matmul(a, b, out=out) for _ in range(16)]
+
+    def decode_step(self):
+        """A CUDA graph of small kernels that wait on memory, as an engine replays for each token.
+
+        It has as many layers as take `STEP_SECONDS` on this GPU while that is quiet.
+        """
+        torch = self.torch
+        kind = {"device": self.device, "dtype": torch.float16}
+        # Together these are several times any GPU's L2 cache, so each is read from memory.
+        weights = [torch.randn(4096, 4096, **kind) / 64 for _ in range(16)]
+        hidden, product = torch.randn(8, 4096, **kind), torch.empty(8, 4096, **kind)
+
+        def forward(layers):
+            for layer in range(layers):
+                torch.mm(hidden, weights[layer % len(weights)], out=product)
+                torch.tanh(product, out=hidden)
+
+        def captured(layers):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.device(self.device), torch.cuda.graph(graph):
+                forward(layers)
+            return graph
+
+        # cuBLAS cannot start during a capture.
+        forward(1)
+        trial = captured(64)
+        layer_seconds = statistics.median(timed(self, trial.replay) for _ in range(21)) / 64
+        graph = captured(max(len(weights), round(STEP_SECONDS / layer_seconds)))
+
+        def step():
+            graph.replay()
+
+        # A graph does not keep its tensors alive, and cuBLAS's workspace lies in the trial's pool.
+        step.kept = weights, hidden, product, trial
+        return step
 
     def release(self):
         self.torch.cuda.empty_cache()

@@ -2,24 +2,31 @@
 
 import functools
 import gc
+import importlib
 import os
 import resource
+import signal
 import statistics
 import sys
+import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
 import numpy as np
 
 from gpu.devices import Gpu, Host, timed
+from gpu.embedded_nixl import Agent
+
+DEVICE = os.environ.get("TEST_KVFERRY_DEVICE", "cuda")
 
 
 @functools.cache
 def device(name):
     if name == "host":
         return Host()
-    if os.environ.get("TEST_KVFERRY_DEVICE") == "stand-in":
+    if DEVICE == "stand-in":
         from cuda_stand_in.rehearsal import StandIn
 
         return StandIn(name)
@@ -32,10 +39,13 @@ class Pool:
     def __init__(self, name, *arguments, **options):
         self.device = device(name)
         self.rank, self.layers, self.chunked = self.device.attach(*arguments, **options)
-        self.futures, self.fence = {}, None
+        self.futures, self.fence, self.agents = {}, None, []
 
     def address(self):
         return self.rank.address
+
+    def is_attached(self):
+        return self.rank.attached
 
     def client(self, method, *arguments, **options):
         return getattr(self.rank, method)(*arguments, **options)
@@ -57,10 +67,13 @@ class Pool:
     def fetch(self, request_id, *arguments):
         self.futures[request_id] = self.rank.fetch(request_id, *arguments)
 
-    def evict_and_fill(self, blocks, value):
-        """Overwrites shared blocks in the very moment that the client allows."""
-        self.rank.evict(blocks)
-        self.fill(value)
+    def start_nixl(self, *arguments):
+        """Registers this pool with a new agent, and returns what a reader must know of that."""
+        self.agents.append(Agent(self.device, self.layers, *arguments))
+        return self.agents[-1].introduction()
+
+    def nixl(self, method, *arguments):
+        return getattr(self.agents[-1], method)(*arguments)
 
     def chunk_count(self):
         return sum(len(memory.chunks) for memory in self.chunked)
@@ -112,21 +125,56 @@ class Pool:
         return all(bool((one[at] == self._stamps(n, of_blocks)).all()) for n, one in layers)
 
     def fill_later(self, seconds, value):
-        """Returns at once, with the write queued and not done."""
+        """Queues the write, and returns at once with what the fence says then."""
         self.fence = self.device.later(seconds, lambda: self._fill(value))
+        return self.fence()
 
     def is_written(self):
         return self.fence()
 
-    def fill_at_outcome(self, value, cancel_after=None, **options):
-        """Starts a load, and takes the pages back in the very moment that the client allows."""
-        future, request_id = self.rank.load(**options), options["request_id"]
-        if cancel_after is not None:
-            time.sleep(cancel_after)
-            self.rank.cancel(request_id)
-        outcome = future.result(60)
+    def load_and_fill(self, value, **options):
+        """Takes the pages back in the very moment that the client allows."""
+        outcome = self.rank.load(**options).result(60)
         self.fill(value)
         return outcome
+
+    def has_landed(self, canary, block, end):
+        """Whether the block's first byte has, if ``end`` is 0, or its last, if that is -1.
+
+        Reading one byte needs no kernel, and so no turn on a busy GPU.
+        """
+        return int(self.layers[end][int(block), end, end, end]) != canary
+
+    def share_landed(self, canary):
+        return float(np.mean([self.device.get(one[:, 0, 0, 0]) != canary for one in self.layers]))
+
+    def wait_landed(self, canary, marks, future):
+        """Returns once any of these bytes has landed. Each is a block and an end."""
+        while True:
+            has_ended = future.done()
+            if any(self.has_landed(canary, *mark) for mark in marks):
+                return
+            assert not has_ended, f"it ended before a page had landed: {future.result()}"
+            time.sleep(5e-5)
+
+    def interrupted_load(self, canary, marks, fault, **options):
+        """Starts a load, and interrupts it as soon as one of ``marks`` lands.
+
+        ``fault`` is a process and a signal, or None for a cancel. The pages are taken back in the
+        very moment that the client allows. Returns the outcome, and whether another mark was still
+        to land once the fault had been dealt.
+        """
+        future = self.rank.load(**options)
+        self.wait_landed(canary, marks, future)
+        assert not future.done(), f"it ended before it was interrupted: {future.result()}"
+        if fault:
+            os.kill(*fault)
+        else:
+            self.rank.cancel(options["request_id"])
+        was_copying = not all(self.has_landed(canary, *mark) for mark in marks)
+        outcome = future.result(60)
+        self.fill(canary)
+        return outcome, was_copying
 
     def _fill(self, value):
         # From the end, where a late copy would land.
@@ -141,6 +189,7 @@ class Pool:
 class Engine:
     def __init__(self):
         self.pools, self.ballast, self.devices = [], None, set()
+        self.step, self.matmuls, self.stopping = None, None, threading.Event()
 
     def attach(self, name, *arguments, **options):
         self.devices.add(name)
@@ -150,8 +199,25 @@ class Engine:
     def pool(self, index, method, /, *arguments, **options):
         return getattr(self.pools[index], method)(*arguments, **options)
 
+    def evict_under_fetch(self, source, asker, pid, evicted, foreign, canary, blocks, *arguments):
+        """Starts a fetch. As its first block lands, stops the source's sidecar and overwrites.
+
+        One process does it all, so that gathers which the GPU has queued race the overwriting.
+        """
+        source, asker = self.pools[source], self.pools[asker]
+        at = source.device.put(evicted)
+        asker.fetch("fetch", blocks, *arguments)
+        asker.wait_landed(canary, [(blocks[0], 0)], asker.futures["fetch"])
+        os.kill(pid, signal.SIGSTOP)
+        source.rank.evict(evicted)
+        for layer in source.layers:
+            layer[at] = foreign
+        source.device.finish()
+
     def reset(self):
-        self.ballast = None
+        if self.matmuls:
+            self.stop_matmuls()
+        self.ballast = self.step = None
         while self.pools:
             self.pools.pop().close()
         gc.collect()
@@ -178,16 +244,43 @@ class Engine:
             times.append(timed(device(name), work))
         return len(times) / sum(times)
 
+    def start_matmuls(self, name):
+        """Keeps the GPU busy from before it returns until `stop_matmuls`."""
+        work = device(name).matmuls()
+        timed(device(name), work)
+
+        def loop():
+            while not self.stopping.is_set():
+                timed(device(name), work)
+
+        self.stopping.clear()
+        self.matmuls = ThreadPoolExecutor(1).submit(loop)
+
+    def stop_matmuls(self):
+        matmuls, self.matmuls = self.matmuls, None
+        self.stopping.set()
+        matmuls.result()
+
+    def step_seconds(self, name, count):
+        """The time of each step, by the host's clock, which counts its wait for the GPU too."""
+        self.devices.add(name)
+        self.step = self.step or device(name).decode_step()
+        return [timed(device(name), self.step) for _ in range(count)]
+
 
 def main():
     # A driver may keep a descriptor for each chunk that it makes.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if DEVICE == "cuda":
+        # This takes seconds, which pass while the case starts its sidecars.
+        importlib.import_module("torch")
     connection, engine = Connection(int(sys.argv[1])), Engine()
     while True:
         try:
             method, arguments, options = connection.recv()
         except EOFError:
+            engine.stopping.set()
             return
         try:
             connection.send((None, getattr(engine, method)(*arguments, **options)))

@@ -9,6 +9,7 @@ import sys
 
 #: The sidecar's user in the image.
 OTHER_USER = 65532
+CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133
 
 
 def gpu_names():
@@ -25,6 +26,15 @@ def gpu_names():
         driver.cuDeviceGetName(name, len(name), ordinal)
         names.append(name.value.decode())
     return names
+
+
+def is_under_mps():
+    driver, enabled = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    driver.cuInit(0)
+    if not driver.cuDeviceGetAttribute(ctypes.byref(enabled), CU_DEVICE_ATTRIBUTE_MPS_ENABLED, 0):
+        return bool(enabled.value)
+    # An older driver lacks the attribute, but uses MPS whenever it finds the daemon's socket.
+    return os.path.exists(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps") + "/control")
 
 
 def has_imex_channel():

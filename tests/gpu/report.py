@@ -13,8 +13,8 @@ class Case:
 
 
 class Report:
-    def __init__(self, path):
-        self.path, self.subject = path, ""
+    def __init__(self):
+        self.path, self.subject = None, ""
         self.cases, self.figures, self.left_out = {}, [], []
 
     def add(self, phase):

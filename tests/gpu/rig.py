@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvferry
-from harness import ROOT, Cluster, scattered, wait_for
+from harness import CANARY, ROOT, Cluster, scattered, wait_for
 
 _ids = itertools.count(1)
+ROLES = ("kv_producer", "kv_consumer")
 
 
 class EngineError(Exception):
@@ -27,7 +28,8 @@ class Engine:
     def __init__(self, env=None):
         python = ROOT / ".venv-gpu/bin/python"
         paths = [ROOT / "python", ROOT / "tests", os.environ.get("PYTHONPATH", ROOT / "tests")]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | (env or {})
+        ours = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OPENBLAS_NUM_THREADS": "1"}
+        env = os.environ | ours | (env or {})
         self.connection, theirs = Pipe()
         self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.owes_answer = False
@@ -75,7 +77,8 @@ class Engine:
         self.log.seek(0)
         if text := self.log.read():
             print(f"--- engine {self.process.pid}\n{text[-5000:]}")
-        self.log.truncate(0)
+        self.log.seek(0)
+        self.log.truncate()
 
 
 class Engines(dict):
@@ -83,6 +86,10 @@ class Engines(dict):
 
     def __missing__(self, name):
         return self.setdefault(name, Engine())
+
+    def start(self):
+        """Starts those that most cases use, so that they import torch side by side."""
+        self.update({role: Engine() for role in ROLES if role not in self})
 
     def reset(self):
         """Replaces any that a case has killed, or left stuck."""
@@ -94,6 +101,7 @@ class Engines(dict):
             except Exception:
                 self.pop(name).kill()
             engine.print_log()
+        self.start()
 
 
 class Layer:
@@ -155,12 +163,15 @@ class Rig(Cluster):
         return tuple(self.sidecar(transport=transport, **options) for _ in range(2))
 
     def rank(self, sidecar, role, layout, num_blocks=64, device=None, misalign=0, **options):
-        """``memory`` among the options is as for `gpu.devices.Gpu.attach`."""
-        place = self.engines[role], sidecar, device or self.gpu
+        """``memory`` among the options is as for `gpu.devices.Gpu.attach`.
+
+        ``process`` names the engine process, if that is not the role's own.
+        """
+        place = self.engines[options.pop("process", role)], sidecar, device or self.gpu
         return Rank(*place, layout, num_blocks, misalign, role, **{"memory": "malloc"} | options)
 
     def ranks_on(self, ends, layout, num_blocks=64, devices=(None, None), **options):
-        places = zip(ends, ("kv_producer", "kv_consumer"), devices, strict=True)
+        places = zip(ends, ROLES, devices, strict=True)
         return [
             self.rank(end, role, layout, num_blocks, device, **options)
             for end, role, device in places
@@ -177,22 +188,27 @@ class Rig(Cluster):
             special.kill()
             special.print_log()
 
-    def keep_busy(self, seconds):
-        """Starts a matmul loop in another process, and returns that engine."""
-        matmul = self.engines["matmul"]
-        matmul.matmul_rate(self.gpu, 0.01)
-        matmul.begin("matmul_rate", self.gpu, min(seconds, 1) if self.is_rehearsal else seconds)
-        return matmul
+    @contextlib.contextmanager
+    def busy(self, is_busy=True):
+        """Meanwhile, another process runs matmuls on the GPU."""
+        if is_busy:
+            self.engines["compute"].start_matmuls(self.gpu)
+        yield
+        if is_busy:
+            self.engines["compute"].stop_matmuls()
 
-    def bulk(self, ends, page_bytes, size=None, **options):
-        """Pools of about ``size`` bytes, scaled down in a rehearsal or on a small GPU.
+    def free_bytes(self):
+        return self.engines["kv_producer"].free_bytes(self.gpu)
+
+    def bulk(self, ends, page_bytes, size=None, rehearsed=32 << 20, **options):
+        """Pools of about ``size`` bytes, or ``rehearsed`` in a rehearsal, or less on a small GPU.
 
         By default, enough that a load far outlasts the messages that start and end it.
         """
         size = size or (8 << 30 if ends[0] is ends[1] else 1 << 30)
         if self.is_rehearsal:
-            size = 32 << 20
-        size = min(size, self.engines["kv_consumer"].free_bytes(self.gpu) // 5)
+            size = rehearsed
+        size = min(size, self.free_bytes() // 5)
         layout = kvferry.Layout(
             layers=128, heads=1, block_tokens=16, cell_bytes=page_bytes // 16, format="bfloat16"
         )
@@ -215,11 +231,11 @@ class Bulk:
         self.bytes = producer.layout.pool(count).region_bytes()[0]
         producer.stamp()
 
-    def offer(self, wait=True):
+    def offer(self, wait=True, **options):
         """Returns the arguments of its load."""
         request_id, producer = f"request-{next(_ids)}", self.producer
         ticket = kvferry.new_ticket(producer.engine_id, [producer.address], len(self.token_ids))
-        producer.offer(request_id, ticket, self.source, self.token_ids)
+        producer.offer(request_id, ticket, self.source, self.token_ids, **options)
 
         def is_leased():
             return any(
@@ -240,6 +256,21 @@ class Bulk:
         outcome, seconds = self.consumer.timed_load(**self.offer(wait))
         assert outcome.status == "loaded", outcome
         return outcome, seconds
+
+    def interrupt(self, fault=None, part=0.0):
+        """A load that meets ``fault`` once ``part`` of it has landed: see `interrupted_load`.
+
+        Its last block is never made ready, so it cannot end first. Returns its outcome, and
+        whether the fault came while ready blocks were still being copied.
+        """
+        ready = len(self.token_ids) - self.producer.layout.block_tokens
+        # Either may land first, since one kernel's copies run in any order.
+        marks = (self.target[int(part * len(self.target))], 0), (self.target[-2], -1)
+        self.consumer.fill(CANARY)
+        load = self.offer(ready_tokens=ready)
+        outcome, was_copying = self.consumer.interrupted_load(CANARY, marks, fault, **load)
+        assert outcome.valid_tokens <= ready, outcome
+        return outcome, was_copying
 
     def has_arrived(self):
         return self.consumer.has_stamps(self.target, self.source)

@@ -3,35 +3,26 @@
 import os
 import shutil
 import sys
-import time
 
 import pytest
 
+from gpu.cases import lose_engine
 from gpu.exact import SHORT, move_exactly
 from gpu.find import OTHER_USER
 from gpu.rig import EngineError
-from harness import BINARY, wait_for
+from harness import BINARY
 
 
-@pytest.mark.parametrize("memory", ["malloc", pytest.param("fd", marks=pytest.mark.needs("a GPU"))])
-@pytest.mark.parametrize("mid_load", [False, True], ids=["idle", "mid-load"])
-def test_a_killed_engines_memory_comes_back_and_the_sidecar_goes_on(rig, note, mid_load, memory):
-    ends = rig.ends("local")
-    bulk = rig.bulk(ends, 32 << 10, 2 << 30, memory=memory)
-    _, seconds = bulk.load()
-    free_bytes = lambda: rig.engines["kv_producer"].free_bytes(rig.gpu)  # noqa: E731
-    before = free_bytes()
-    if mid_load:
-        bulk.consumer.load(**bulk.offer())
-        time.sleep(seconds / 4)
-    start = time.monotonic()
-    rig.engines.pop("kv_consumer").kill()
-    wait_for(lambda: len(ends[0].status()["ranks"]) == 1, "the rank to be detached", 10)
-    # Other programs take and free the host's memory all the time.
-    if not rig.is_rehearsal:
-        wait_for(lambda: free_bytes() >= before + bulk.bytes, "the pool to be freed", 10)
-    note(f"a killed engine's {memory} pool was back after {time.monotonic() - start:.2f} s")
-    move_exactly(*rig.ranks_on(ends, SHORT), 500)
+@pytest.mark.parametrize(
+    ("memory", "when"),
+    [
+        ("malloc", "idle"),
+        pytest.param("fd", "idle", marks=pytest.mark.needs("a GPU")),
+        pytest.param("fd", "mid-load", marks=pytest.mark.needs("a GPU")),
+    ],
+)
+def test_a_killed_engines_memory_comes_back_and_the_sidecar_goes_on(rig, note, memory, when):
+    lose_engine(rig, note, memory, when)
 
 
 @pytest.mark.needs("a GPU")

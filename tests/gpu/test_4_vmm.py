@@ -4,38 +4,34 @@ import time
 
 import pytest
 
-from gpu.exact import LONG, SHORT, move_exactly
+from gpu.cases import expandable_segments, move_short_and_long
+from gpu.exact import SHORT
 from gpu.rig import EngineError
 from harness import wait_for
 
 pytestmark = pytest.mark.needs("a GPU")
-EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 @pytest.mark.parametrize(
     ("transport", "memory"),
     [
-        *((transport, "fd") for transport in ("local", "tcp", "nixl")),
+        ("tcp", "fd"),
+        ("nixl", "fd"),
         pytest.param("local", "fabric", marks=pytest.mark.needs("an IMEX channel")),
     ],
 )
 def test_pages_arrive_exact_across_the_ends_of_chunks(rig, transport, memory):
-    ends = rig.ends(transport, staging_size="16MiB")
-    for layout in (SHORT, LONG):
-        move_exactly(*rig.ranks_on(ends, layout, 256, memory=memory), 3777)
+    move_short_and_long(rig, transport, memory=memory)
 
 
 def test_a_pool_of_thousands_of_chunks_sleeps_and_wakes(rig, note):
     bulk = rig.bulk(rig.ends("local"), 32 << 10, memory="fd")
     _, seconds = bulk.load()
     assert bulk.has_arrived()
-    chunks, engine = bulk.consumer.chunk_count(), bulk.consumer.engine
-    before = engine.free_bytes(rig.gpu)
+    chunks, before = bulk.consumer.chunk_count(), rig.free_bytes()
     for rank in (bulk.producer, bulk.consumer):
         rank.sleep()
-    if not rig.is_rehearsal:
-        freed = lambda: engine.free_bytes(rig.gpu) - before  # noqa: E731
-        wait_for(lambda: freed() >= 2 * bulk.bytes, "both pools to be freed", 10)
+    wait_for(lambda: rig.free_bytes() - before >= 2 * bulk.bytes, "both pools to be freed", 10)
     start = time.monotonic()
     assert bulk.consumer.wake()
     waking = time.monotonic() - start
@@ -56,13 +52,9 @@ def test_memory_that_is_not_exportable_is_refused_with_the_fix(rig):
 
 
 @pytest.mark.needs("a real GPU")
-def test_torchs_expandable_segments_are_shared_or_refused_by_its_setting(rig):
-    ends = rig.ends("local")
-    with rig.engine_with("kv_consumer", EXPANDABLE | {"TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "1"}):
-        for layout in (SHORT, LONG):
-            move_exactly(*rig.ranks_on(ends, layout, 256), 3777)
+def test_torchs_expandable_segments_are_refused_without_its_setting(rig):
     with (
-        rig.engine_with("kv_consumer", EXPANDABLE | {"TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0"}),
+        expandable_segments(rig, exportable=False),
         pytest.raises(EngineError, match="TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1"),
     ):
-        rig.rank(ends[1], "kv_consumer", SHORT)
+        rig.rank(rig.sidecar(transport="tcp"), "kv_consumer", SHORT)

@@ -1,7 +1,7 @@
 """Shared blocks are not pinned, so an engine's kernels may overwrite them under a gather."""
 
-import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -12,6 +12,8 @@ from harness.churn import FOREIGN
 from harness.reuse import PATIENT, Engine, prompt
 
 TRANSPORTS = ["local", "tcp", "nixl"]
+#: Slots of 64 KiB make a fetch take thousands of steps, and no timer ends it while it is frozen.
+THROTTLED = PATIENT | {"staging_size": "1MiB", "stall_timeout": "60s"}
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -31,41 +33,45 @@ def test_a_prefix_arrives_exact_up_to_an_evicted_block(rig, transport):
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_no_other_prompts_byte_arrives_wherever_an_eviction_falls(rig, note, transport, busy):
+def test_no_other_prompts_byte_arrives_after_an_eviction_mid_fetch(rig, transport, busy):
     """On a busy GPU a gather waits for its turn, and the overwriting kernel may get in first."""
-    bulk = rig.bulk(rig.ends(transport, **PATIENT), 32 << 10, 1 << 30, reuse=True)
+    ends = rig.ends(transport, **THROTTLED)
+    size = 128 << 20
+    bulk = rig.bulk(ends, 32 << 10, size, size, reuse=True, process="kv_consumer")
     source, asker, token_ids = bulk.producer, bulk.consumer, bulk.token_ids
     sources = [kvferry.new_source(source.engine_id, [source.address])]
+    block_tokens = asker.layout.block_tokens
 
-    def fetch(evict_after=None):
+    def fetch(spared):
+        """Evicts all but that many blocks under a fetch, whose source's sidecar is frozen for it.
+
+        Returns the outcome, unless the freeze came too late to be sure that gathers were to come.
+        """
         source.stamp()
         asker.fill(CANARY)
         source.share(bulk.source, token_ids)
         on_offer = lambda: asker.lookup(token_ids, sources).result(30)  # noqa: E731
         wait_for(lambda: on_offer() == len(token_ids), "the prompt to be on offer")
-        matmul = rig.keep_busy(0.5) if busy else None
-        start, future = time.monotonic(), asker.fetch("fetch", bulk.target, token_ids, sources)
-        if evict_after is not None:
-            time.sleep(evict_after)
-            source.evict_and_fill(bulk.source, FOREIGN)
-        outcome, seconds = future.result(60), time.monotonic() - start
-        if matmul:
-            matmul.end()
+        pools, overwrite = (source.index, asker.index), (bulk.source[spared:], FOREIGN, CANARY)
+        with rig.busy(busy):
+            asker.engine.evict_under_fetch(
+                *pools, ends[0].pid, *overwrite, bulk.target, token_ids, sources
+            )
+            ends[0].freeze()
+            landed = asker.share_landed(CANARY)
+            ends[0].thaw()
+            outcome = asker.result("fetch", 60)
+        print(f"{landed:.0%} had landed at the eviction: {outcome}")
         source.evict(bulk.source)
         assert outcome.status == "fetched", outcome
         rig.wait_idle()
-        blocks = outcome.valid_tokens // asker.layout.block_tokens
+        blocks = outcome.valid_tokens // block_tokens
         assert asker.has_stamps(bulk.target[:blocks], bulk.source[:blocks]), outcome
         assert not asker.has_any(FOREIGN), outcome
-        return outcome.valid_tokens / len(token_ids), seconds
+        # The other three quarters are more than the slots and the sockets can hold.
+        return outcome if 0 < landed <= 1 / 4 else None
 
-    fetch()
-    whole, seconds = fetch()
-    assert whole == 1
-    parts = [fetch(seconds * part)[0] for part in (0, 0.1, 0.3, 0.5, 0.8)]
-    note(
-        f"{transport}, {'busy' if busy else 'idle'} GPU: a fetch ran at "
-        f"{bulk.bytes / seconds / 1e9:.1f} GB/s, and those that raced an eviction kept "
-        f"{', '.join(f'{part:.0%}' for part in parts)} of the prompt"
-    )
-    assert min(parts) < 1, "no eviction fell within a fetch"
+    for spared in (0, len(bulk.source) // 8):
+        outcome = wait_for(partial(fetch, spared), "a fetch to be frozen in its first quarter", 60)
+        assert outcome.reason == "evicted", outcome
+        assert spared * block_tokens <= outcome.valid_tokens < len(token_ids), outcome

@@ -4,6 +4,7 @@
 //! and reports what happened. What to fetch, when to give up and what to try next is for `session` to
 //! decide. `docs/internals/development.md` says how to add one.
 
+mod copies;
 pub mod descriptors;
 mod dial;
 mod interface;

@@ -17,7 +17,7 @@ READ_SECONDS = 20
 class Agent:
     """``folder`` holds NIXL's wheel, which an engine's own environment may lack."""
 
-    def __init__(self, device, layers, folder, threads, has_progress_thread):
+    def __init__(self, device, layers, folder, threads):
         if folder not in sys.path:
             sys.path.append(folder)
         self.api = api = importlib.import_module("nixl_cu12._bindings")
@@ -27,7 +27,7 @@ class Agent:
         self.starts = [device.address(layer) for layer in layers]
         config = api.nixlAgentConfig()
         # The default, 0, makes the thread spin, which takes a core from both sides of a race.
-        config.useProgThread, config.pthrDelay = has_progress_thread, 100_000
+        config.useProgThread, config.pthrDelay = True, 100_000
         size = self.blocks * self.page_bytes
         regions = [(start, size, self.gpu or 0, "") for start in self.starts]
         with self._context():

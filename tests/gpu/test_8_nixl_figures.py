@@ -1,7 +1,6 @@
 """kvferry against NIXL in the engines' own processes, on the same pages. Only wrong bytes fail."""
 
 import importlib.metadata
-import os
 from functools import partial
 
 import pytest
@@ -9,10 +8,8 @@ import pytest
 from gpu.figures import median_seconds
 
 pytestmark = pytest.mark.figures
-#: The stand-in refuses cuEventQuery from NIXL's threads, which have no context. CUDA needs none.
-READER_HAS_THREADS = os.environ.get("TEST_KVFERRY_DEVICE") != "stand-in"
 #: NIXL's own default, and vLLM's. The faster counts.
-THREADS = (0, 4) if READER_HAS_THREADS else (0,)
+THREADS = (0, 4)
 UCX = {
     "UCX_NET_DEVICES": "lo",
     # The cache takes memory that was allocated before UCX was loaded for the host's.
@@ -37,8 +34,8 @@ OVER_TCP = UCX | {
 
 def nixl_seconds(bulk, threads):
     folder = str(importlib.metadata.distribution("nixl-cu12").locate_file(""))
-    introduction = bulk.producer.start_nixl(folder, threads, True)
-    bulk.consumer.start_nixl(folder, threads, READER_HAS_THREADS)
+    introduction = bulk.producer.start_nixl(folder, threads)
+    bulk.consumer.start_nixl(folder, threads)
     bulk.consumer.nixl("meet", *introduction)
     return median_seconds(bulk, partial(bulk.consumer.nixl, "read", bulk.source, bulk.target), 3)
 

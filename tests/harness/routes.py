@@ -20,6 +20,9 @@ ROUTES = {
     "nixl-reads": Route("nixl", "shm", {"UCX_TLS": "tcp,cma"}),
 }
 
+#: For a test of what happens on a machine without a GPU, whatever this one has.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
 every_route = pytest.mark.parametrize("route", ROUTES)
 
 

@@ -9,6 +9,7 @@ import pytest
 from harness import BINARY, Handoff, free_port, operate
 from harness.operate import kvferry
 from harness.pki import Authority
+from harness.routes import NO_GPU
 from kvferry.client.ticket import new_ticket
 from kvferry.client.tokens import Tokens
 
@@ -75,7 +76,7 @@ def doctor(*flags, **options):
 
 
 def test_doctor_ends_with_a_real_transfer_even_where_only_dev_shm_is_writable():
-    *_, transfer = operate.doctor("--transport", "nixl", env={"TMPDIR": "/proc"})
+    *_, transfer = operate.doctor("--transport", "nixl", env=NO_GPU | {"TMPDIR": "/proc"})
     assert (transfer["check"], transfer["verdict"]) == ("transfer", "ok"), transfer
     assert transfer["found"].startswith("host: 16 MiB right, by nixl over ")
     assert "between machines its limit is" in transfer["found"]

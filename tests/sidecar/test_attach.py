@@ -12,6 +12,7 @@ import pytest
 
 import kvferry
 from harness import BINARY, ROOT, SMALL, Cluster, Handoff, free_port, wait_for
+from harness.routes import NO_GPU
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +202,8 @@ def test_nixl_that_cannot_start_is_never_ready_but_broken(cluster):
 
 @pytest.mark.parametrize("tls", [{}, {"UCX_TLS": "tcp"}, {"UCX_TLS": "all"}])
 def test_rdma_refuses_to_start_where_the_data_would_go_over_tcp(cluster, tls):
-    assert "would go over TCP" in cluster.sidecar(transport="rdma", env=tls, start=False).refusal()
+    sidecar = cluster.sidecar(transport="rdma", env=tls | NO_GPU, start=False)
+    assert "would go over TCP" in sidecar.refusal()
 
 
 OVER_TCP = {"env": {"UCX_TLS": "tcp"}}

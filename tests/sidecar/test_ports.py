@@ -15,6 +15,7 @@ from harness.network import NETWORK, PORT
 from harness.operate import doctor, kvferry
 from harness.pki import Authority
 from harness.ports import Recorder, hosts_of, listening, preload
+from harness.routes import NO_GPU
 
 METRICS = "127.0.0.1:9400"
 #: What engines' environments have.
@@ -92,7 +93,7 @@ def test_auto_takes_tcp_without_alarm_where_shared_memory_does_not_reach(cluster
 @pytest.mark.parametrize("transport", ["auto", "rdma", "tcp"])
 def test_no_port_is_open_even_for_a_moment(cluster, tmp_path, tried_first, transport):
     (host,), recorder = cluster.network(1).hosts, Recorder(tmp_path)
-    options = {"env": INHERITED[1] | recorder.env, "nixl_library": tried_first}
+    options = {"env": INHERITED[1] | NO_GPU | recorder.env, "nixl_library": tried_first}
     if transport == "rdma":
         refusal = start(cluster, host, transport="rdma", start=False, **options).refusal()
         assert "would go over TCP" in refusal

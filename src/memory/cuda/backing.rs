@@ -6,12 +6,24 @@ use super::{
     buffer::{Buffer, Kind},
     context::Context,
     gpu::Gpu,
-    lent::Lent,
 };
 use crate::{
     layout::Run,
     memory::{Device, Memory, regions::Span},
 };
+
+pub(super) type Mark = [u8; 16];
+
+/// What another process needs to map a GPU's slots.
+#[derive(Clone, Copy, Debug)]
+pub struct Lent {
+    pub handle: [u8; 64],
+    /// A fabric handle crosses PID namespaces and multi-node NVLink, and a legacy one neither.
+    pub is_fabric: bool,
+    /// Of the allocation, with the mark at its end.
+    pub bytes: u64,
+    pub mark: Mark,
+}
 
 /// What a [`Memory`] from this module stands on.
 pub(super) struct Backing {

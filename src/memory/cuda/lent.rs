@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUresult;
 
 use super::{
-    backing::Backing,
+    backing::{Backing, Lent, Mark},
     buffer::{Buffer, Kind},
     driver::{Error, LEAVE_ROOM},
     gpu::Gpu,
@@ -16,19 +16,7 @@ use super::{
 };
 use crate::memory::{Memory, regions::Span};
 
-type Mark = [u8; 16];
 const MARK_BYTES: u64 = size_of::<Mark>() as u64;
-
-/// What another process needs to map a GPU's slots.
-#[derive(Clone, Copy, Debug)]
-pub struct Lent {
-    pub handle: [u8; 64],
-    /// A fabric handle crosses PID namespaces and multi-node NVLink, and a legacy one neither.
-    pub is_fabric: bool,
-    /// Of the allocation, with the mark at its end.
-    pub bytes: u64,
-    pub mark: Mark,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum MapError {

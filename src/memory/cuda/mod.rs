@@ -27,10 +27,11 @@ mod stream;
 pub mod tiles;
 mod vmm;
 
+pub use backing::Lent;
 pub(super) use execute::{check_and_copy, copy, copy_and_sum, crosses_directly, zero};
 pub use exported::Exported;
 pub use import::{ChunkSource, Import, ImportError, Region, VmmImport};
-pub use lent::{Lent, MapError};
+pub use lent::MapError;
 pub use library::has_driver;
 pub use numa::{NearGpu, Numa};
 pub use nvml::{has_nvlink, nvlink_domain};

@@ -153,8 +153,9 @@ CUresult cuEventSynchronize(CUevent event) {
     return CUDA_SUCCESS;
 }
 
+// cuda.h lists no error of context for this one.
 CUresult cuEventQuery(CUevent event) {
-    ENTER_IN_CONTEXT();
+    ENTER();
     if (!event->stream || event->stream->finished >= event->position) return CUDA_SUCCESS;
     if (!event->polled) {
         event->polled = true;

@@ -31,6 +31,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// The account of slots that are held only for the sidecar's own copies. They come back whatever
+    /// peers do, so they may be taken from the reserve.
+    pub const OWN: SidecarId = SidecarId(1 << 63);
+
     /// One peer may hold half the slots, a second a quarter, and so on down to the reserve.
     pub fn new(slots: impl DoubleEndedIterator<Item = SlotId>) -> Self {
         let (taken, held) = Default::default();
@@ -53,7 +57,7 @@ impl Ledger {
     }
 
     pub fn take(&mut self, peer: SidecarId) -> Option<SlotId> {
-        if !self.allows(self.held_by(peer), self.free.len()) {
+        if !self.allows(peer, self.held_by(peer), self.free.len()) {
             return None;
         }
         let slot = self.free.pop()?;
@@ -85,7 +89,7 @@ impl Ledger {
     /// Whether `peer` could get a slot once all that are in use have come back.
     pub fn can_serve(&self, peer: SidecarId) -> bool {
         let stuck = self.taken.values().filter(|h| !h.owned && h.peer == peer).count();
-        self.allows(stuck, self.free.len() + self.in_use())
+        self.allows(peer, stuck, self.free.len() + self.in_use())
     }
 
     fn slots(&self) -> usize {
@@ -93,8 +97,9 @@ impl Ledger {
     }
 
     /// Whether a peer that holds so many may have one more, when so many are free.
-    fn allows(&self, held: usize, free: usize) -> bool {
-        held < free * self.per_free && (held == 0 || free > self.slots() / RESERVE)
+    fn allows(&self, peer: SidecarId, held: usize, free: usize) -> bool {
+        let may_use_reserve = held == 0 || peer == Self::OWN;
+        held < free * self.per_free && (may_use_reserve || free > self.slots() / RESERVE)
     }
 
     fn update(&mut self, slot: SlotId, change: impl FnOnce(&mut Holding)) {
@@ -167,6 +172,14 @@ mod tests {
         let mut ledger = Ledger::for_gpu((0..48).map(SlotId));
         let mut take_all = |peer| std::iter::from_fn(|| ledger.take(SidecarId(peer))).count();
         assert_eq!([0, 1, 2, 3, 4, 5, 6, 7, 8].map(&mut take_all), [36, 6, 1, 1, 1, 1, 1, 1, 0]);
+    }
+
+    #[test]
+    fn two_busy_peers_leave_the_sidecars_own_copies_several_slots() {
+        let mut ledger = Ledger::for_gpu((0..48).map(SlotId));
+        let mut take_all = |peer| std::iter::from_fn(|| ledger.take(peer)).count();
+        let accounts = [SidecarId(0), SidecarId(1), Ledger::OWN, SidecarId(2)];
+        assert_eq!(accounts.map(&mut take_all), [36, 6, 5, 1]);
     }
 
     #[test]

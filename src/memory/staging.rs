@@ -6,12 +6,9 @@ use std::sync::Arc;
 
 use super::{Device, Holder, Slot, SlotPool, Staging, cuda};
 use crate::{
-    handoff::{Failure, SidecarId},
+    handoff::{Failure, Ledger},
     layout::Run,
 };
-
-/// Whom relays are counted against. No peer is charged for them, so a stuck one holds up none.
-const RELAYS: SidecarId = SidecarId(1 << 63);
 
 pub struct DeviceStaging {
     pub device: Device,
@@ -54,7 +51,7 @@ impl DeviceStaging {
         if is_near || cuda::crosses_directly(self.on_device.memory(), runs) {
             return Ok(None);
         }
-        Ok(Some(Arc::new(self.on_device.send.take(RELAYS, cuda::options().stall).await?)))
+        Ok(Some(Arc::new(self.on_device.send.take(Ledger::OWN, cuda::options().stall).await?)))
     }
 
     /// Each of its stagings, once.

@@ -86,6 +86,9 @@ impl Gpu {
                 let found = format!("{name}: NIXL has no RDMA device to register its memory with");
                 Verdict::Note.of("gpudirect", found, "see the rdma check")
             }
+            None if agent.library.backend == NixlBackend::Libfabric => {
+                ok("gpudirect", format!("{name}: its NICs have registered its memory"))
+            }
             None => ok("gpudirect", format!("{name}: a NIC has read its memory")),
         }
     }

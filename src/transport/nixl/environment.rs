@@ -52,6 +52,11 @@ pub(super) fn can_emulate_reads() -> bool {
     Names::of_variable("UCX_PROTOS").allows("get/am/bcopy")
 }
 
+/// Whether it lets a read of GPU memory be served by the peer's thread in any way.
+pub(super) fn can_aid_reads() -> bool {
+    can_emulate_reads() || Names::of_variable("UCX_PROTOS").allows("get/rndv")
+}
+
 /// Call it while the process has one thread. Otherwise NIXL is not loaded.
 pub fn prepare_environment(backend: NixlBackend, reach: Reach) {
     let tuning = tuning();
@@ -94,8 +99,8 @@ fn tuning() -> Vec<(&'static str, String)> {
         ("UCX_TCP_KEEPINTVL", &interval),
         ("UCX_TCP_KEEPCNT", &probes),
         // UCX's emulated reads and writes are slow, and abort the process that answers one if its
-        // sender has died meanwhile.
-        ("UCX_PROTOS", "^get/am/bcopy,put/am/bcopy"),
+        // sender has died meanwhile. The last would hide that GPUDirect does not work.
+        ("UCX_PROTOS", "^get/am/bcopy,put/am/bcopy,get/rndv"),
         // UCX would otherwise allocate these by the hundred, for each worker.
         ("UCX_TCP_TX_BUFS_GROW", "4"),
         ("UCX_TCP_RX_BUFS_GROW", "4"),

@@ -66,7 +66,7 @@ pub(super) fn try_read(
         let name = client.agent.load_remote_md(&server.metadata()?)?;
         read(&name, Some(server), GPUDIRECT_READ)?;
         // An emulated read needs the server's thread, and a NIC's does not.
-        if environment::can_emulate_reads() {
+        if environment::can_aid_reads() {
             read(&name, None, UNAIDED_READ)?;
         }
         Ok(client.agent.invalidate_remote_md(&name)?)

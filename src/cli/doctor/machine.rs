@@ -87,18 +87,15 @@ impl Machine {
     }
 
     fn rdma(&self, mode: Mode) -> Finding {
-        let unless_needed = |verdict| match (mode, &self.gpus) {
-            // GPUs may need no more than CUDA IPC.
-            (Mode::Rdma, Ok(_)) => Verdict::Warn,
-            (Mode::Rdma, Err(_)) => Verdict::Fail,
-            _ => verdict,
-        };
+        let unless_needed = |verdict| if mode == Mode::Rdma { Verdict::Fail } else { verdict };
         let list = |up| {
             let ports = self.ports.iter().filter(|port| port.1 == up).map(|port| port.0.as_str());
             ports.collect::<Vec<_>>().join(" ")
         };
-        if self.ports.is_empty() {
-            let fix = "if the machine has one, load its driver and give it to the container";
+        let fix = "if the machine has one, load its driver and give it to the container";
+        if self.ports.is_empty() && mode == Mode::Rdma && self.gpus.is_ok() {
+            Verdict::Warn.of("rdma", "no RDMA device, so only CUDA IPC reaches other GPUs", fix)
+        } else if self.ports.is_empty() {
             let found = "no RDMA device, so bytes between machines go over TCP";
             unless_needed(Verdict::Note).of("rdma", found, fix)
         } else if !self.has_rdma() {

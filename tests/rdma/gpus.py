@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cuda_stand_in import tensor
 from cuda_stand_in.library import Control
-from cuda_stand_in.rig import HOST, Rig
+from cuda_stand_in.rig import HOST, MACHINE, Rig
 from gpu.exact import move_exactly
 from harness.operate import doctor, mounting
 from rdma.cable import load_over_rdma, queue_pairs_opened
@@ -124,6 +124,19 @@ def doctor_shows_each_gpus_nic_and_a_transfer_over_it(cluster, *_):
         assert "by nixl over rdma_host" in transfers[n] and "want of GPUDirect" in transfers[n]
 
 
+def doctors_transfer_uses_gpudirect_only_if_ucx_tls_allows_it(cluster, *_):
+    """NIXL starts only with cuda_copy, so doctor adds that for itself, as a sidecar does."""
+    env = Control(cluster.folder).env | {"UCX_NET_DEVICES": "rxe0:1", "STAND_IN_GPUDIRECT": "1"}
+    env["CUDA_VISIBLE_DEVICES"] = "0"
+    prefix = [*MACHINE, *CLAIMS_GPUDIRECT]
+    for tls, fabric in [(VERBS, "rdma"), ("rc_verbs,ud_verbs", "rdma_host")]:
+        findings = doctor(
+            "--staging-size", "4MiB", env=env | {"UCX_TLS": tls}, prefix=prefix, timeout=600
+        )
+        (transfer,) = (one["found"] for one in findings if one["check"] == "transfer")
+        assert f"by nixl over {fabric} at" in transfer, findings
+
+
 def a_gpus_threads_stay_on_its_numa_node(*_):
     for cpu in (1, 2, 3):
         Path(f"/sys/devices/system/cpu/cpu{cpu}/online").write_text("1")
@@ -160,4 +173,5 @@ SCENARIOS = [
     cuda_ipc_is_kept_without_gpudirect_and_rdma_takes_over_where_it_fails,
     each_gpu_has_a_nic_of_its_own_unless_a_rule_names_another,
     doctor_shows_each_gpus_nic_and_a_transfer_over_it,
+    doctors_transfer_uses_gpudirect_only_if_ucx_tls_allows_it,
 ]

@@ -10,8 +10,7 @@ use rustix::{
 use super::finding::{Finding, Verdict, ok};
 use crate::{
     memory::cuda::{self, Place},
-    session::Fabric,
-    transport::{AgentView, Mode, NixlBackend, nixl::fabric_of, topology::Topology},
+    transport::{AgentView, Mode, NixlBackend, nixl, topology::Topology},
 };
 
 pub(super) struct Machine {
@@ -67,7 +66,7 @@ impl Machine {
 
     fn interfaces(&self, backend: NixlBackend, interfaces: &[String]) -> Finding {
         let (check, found) = (backend.name(), interfaces.join(" "));
-        if !self.has_rdma() || interfaces.iter().any(|name| fabric_of(name) == Fabric::Rdma) {
+        if !self.has_rdma() || nixl::has_rdma(interfaces) {
             return ok(check, found);
         }
         let fix = match backend {

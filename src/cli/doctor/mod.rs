@@ -67,7 +67,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mode = args.peering.transport;
     // Before the sidecar's own tuning is added to the environment.
-    let (about, has_own_tls) = (about(&args.peering), env::var_os("UCX_TLS").is_some());
+    let (about, given_tls) = (about(&args.peering), env::var_os("UCX_TLS"));
     let listen = if mode == Mode::Nixl { addresses(&args)? } else { Vec::new() };
     args.peering.confine_nixl(&listen);
     limits::raise();
@@ -119,7 +119,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if node.is_ok() && !args.no_transfer {
         let devices = gpus.iter().map(Some).chain(gpus.is_empty().then_some(None));
         report.add(devices.map(|gpu| {
-            runtime.block_on(transfer::check(&args.peering, gpu, has_own_tls, interfaces))
+            runtime.block_on(transfer::check(&args.peering, gpu, given_tls.as_deref(), interfaces))
         }));
     }
     if args.json {

@@ -1,6 +1,9 @@
 //! A real handoff between two workers and two sidecars of doctor's own, with every byte checked.
 
-use std::{env, ffi::OsString};
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+};
 
 use super::{
     finding::{Finding, Verdict, ok},
@@ -13,7 +16,7 @@ use crate::{
     tools::rig::{EngineSpec, Loaded, Prompts, SidecarSpec, Worker, show_size},
     transport::{
         Mode, NixlBackend,
-        nixl::devices_on,
+        nixl::{devices_on, has_rdma},
         topology::{Nic, Topology},
     },
 };
@@ -33,21 +36,21 @@ const POOL: Dense = Dense {
 const STAGING_ON_GPU: u64 = 256 << 20;
 const STAGING_ON_HOST: u64 = 32 << 20;
 
-/// With no GPU, it moves host pages. `has_own_tls` says that the user has set `UCX_TLS`, and
+/// With no GPU, it moves host pages. `given_tls` is `UCX_TLS` as the user has set it, and
 /// `interfaces` are those that doctor's own NIXL has opened.
 pub(super) async fn check(
     args: &peering::Args,
     gpu: Option<&Gpu>,
-    has_own_tls: bool,
+    given_tls: Option<&OsStr>,
     interfaces: &[String],
 ) -> Finding {
     let name = gpu.map_or("host".into(), |gpu| format!("GPU {}", gpu.place.ordinal));
     let mut variables = variables(args, gpu);
     // They take the way that another machine would have, unless that would leave them none.
-    let needs_ipc = args.transport == Mode::Rdma && devices_on(Fabric::Rdma, interfaces).is_empty();
-    if !has_own_tls && !needs_ipc {
-        variables.push(("UCX_TLS", "^sm,cuda_ipc".into()));
-    }
+    let needs_ipc = args.transport == Mode::Rdma && !has_rdma(interfaces);
+    let tls = given_tls.or((!needs_ipc).then_some("^sm,cuda_ipc".as_ref()));
+    // Doctor has changed its own copy of the variable, which they must not inherit.
+    variables.extend(tls.map(|tls| ("UCX_TLS", tls.into())));
     if args.transport == Mode::Nixl && !devices_on(Fabric::Tcp, interfaces).is_empty() {
         // They listen on loopback, and would inherit what confines doctor to other interfaces.
         let devices = [devices_on(Fabric::Rdma, interfaces), vec!["lo".into()]].concat();

@@ -28,4 +28,4 @@ pub use library::{Library, exit_now, find};
 pub use reach::Reach;
 pub use transport::{AgentView, Nixl};
 pub use trial::{TRIAL_COMMAND, try_and_exit};
-pub use ucx_log::{devices_on, fabric_of};
+pub use ucx_log::{devices_on, has_rdma};

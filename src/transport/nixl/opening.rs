@@ -12,11 +12,10 @@ use super::{
     backend::{Backend, Setup},
     environment, gpudirect,
     library::Library,
-    ucx_log::fabric_of,
+    ucx_log::has_rdma,
 };
 use crate::{
     memory::{DeviceStaging, Staging},
-    session::Fabric,
     transport::{settings::NixlBackend, unavailable::Unavailable},
 };
 
@@ -124,8 +123,4 @@ impl Backends {
             None => Ok(()),
         }
     }
-}
-
-fn has_rdma(interfaces: &[String]) -> bool {
-    interfaces.iter().any(|name| fabric_of(name) == Fabric::Rdma)
 }

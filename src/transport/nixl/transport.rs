@@ -19,7 +19,7 @@ use super::{
     push::{PushPath, Targets, Writer},
     read::{self, Reads},
     trial,
-    ucx_log::devices_on,
+    ucx_log::{devices_on, has_rdma},
 };
 use crate::{
     handoff::{Device, Failure, Reason, SidecarId, SlotId},
@@ -145,7 +145,7 @@ impl Nixl {
         }
         let agent = Agent::start(library, self.sidecar, staging, self.devices_for(device)?)?;
         let interfaces = agent.interfaces().join(" ");
-        let has_rdma = agent.fabrics().any(|fabric| fabric == Fabric::Rdma);
+        let has_rdma = has_rdma(agent.interfaces());
         let has_cuda_ipc =
             || environment::allows_cuda_ipc() && cuda::places().is_ok_and(|gpus| !gpus.is_empty());
         if self.mode == Mode::Rdma && !has_rdma && !has_cuda_ipc() {
@@ -180,7 +180,7 @@ impl Nixl {
             return Err(unsuitable("NIXL has nothing faster than TCP here, and no RDMA"));
         }
         let slots = to.slots.await.map_err(ConnectError::Broken)?;
-        let has_rdma = agent.fabrics().any(|fabric| fabric == Fabric::Rdma);
+        let has_rdma = has_rdma(agent.interfaces());
         let no_rdma_path = |detail: &str| {
             let why = format!("no RDMA path reaches it{detail}");
             // With an RDMA device here, it may only be that a link is down.

@@ -194,6 +194,11 @@ pub fn fabric_of(interface: &str) -> Fabric {
     }
 }
 
+/// Whether any of these interfaces is an RDMA NIC's.
+pub fn has_rdma(interfaces: &[String]) -> bool {
+    interfaces.iter().any(|interface| fabric_of(interface) == Fabric::Rdma)
+}
+
 /// The devices, such as `mlx5_0:1` or `eth0`, of those interfaces that are on a fabric.
 pub fn devices_on(fabric: Fabric, interfaces: &[String]) -> Vec<String> {
     let on_it = interfaces.iter().filter(|interface| fabric_of(interface) == fabric);

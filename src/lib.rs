@@ -18,12 +18,15 @@
 //! 9. `memory`: pools, slots, loans, and executing a plan
 //! 10. `events`: the KV event relay
 //! 11. `session`: both ends of the peer protocol, the scheduler and paths
-//! 12. `reuse`: the index of shared prefixes, and whom to ask for one
-//! 13. `handoff`: tickets, leases and loads
-//! 14. `layout`: geometry and the planner
+//! 12. `cache`: what the node keeps, what goes first, and who keeps a prefix
+//! 13. `reuse`: the index of shared prefixes, and whom to ask for one
+//! 14. `handoff`: tickets, leases and loads
+//! 15. `layout`: geometry and the planner
 
 #[doc(hidden)]
 pub mod api;
+#[doc(hidden)]
+pub mod cache;
 #[doc(hidden)]
 pub mod cli;
 pub mod client;

@@ -19,6 +19,14 @@ pub fn size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "write a size such as 512MiB, 1Gi or 2 GB".into())
 }
 
+/// The same, or zero.
+pub fn size_or_zero(text: &str) -> Result<u64, String> {
+    size(text).or_else(|why| match parse_size::parse_size(text.trim()) {
+        Ok(0) if !text.contains(|digit| ('1'..='9').contains(&digit)) => Ok(0),
+        _ => Err(why),
+    })
+}
+
 /// `500ms`, `30s`, `1.5s` or `10 min`, from a millisecond to a year.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let range = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);

@@ -78,6 +78,9 @@ async fn serve(method: &str, socket: &Path) -> Result<()> {
         lease: Timing { ttl: Duration::from_secs(30), max_age: Duration::from_secs(600) },
         lookup_timeout: Duration::from_millis(200),
         slow_load: Duration::from_secs(5),
+        cache_bytes: 0,
+        reuse_from: Vec::new(),
+        drain_timeout: Duration::ZERO,
         checksums: Checksums::Auto,
         dialler: Dialler { allow, tls: None, stall: Duration::from_secs(5) },
         transports: transports::Settings {

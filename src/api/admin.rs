@@ -32,6 +32,10 @@ impl pb::admin_server::Admin for Service {
         Ok(Response::new(pb::Empty {}))
     }
 
+    async fn clear_cache(&self, _: Request<pb::Empty>) -> tonic::Result<Response<pb::Cleared>> {
+        Ok(Response::new(self.0.clear_cache()))
+    }
+
     async fn drain(
         &self,
         request: Request<pb::DrainRequest>,

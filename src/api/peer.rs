@@ -170,7 +170,17 @@ impl pb::peer_server::Peer for Service {
         request: Request<pb::MatchRequest>,
     ) -> tonic::Result<Response<pb::MatchReply>> {
         let query = wire::query(request.into_inner()).map_err(status)?;
-        Ok(Response::new(self.0.serve_query(query).await.map(Into::into).unwrap_or_default()))
+        Ok(Response::new(self.0.serve_query(query).await.into()))
+    }
+
+    async fn hand_on(&self, request: Request<pb::Bequest>) -> tonic::Result<Response<pb::Taken>> {
+        let bequest = wire::bequest(request.into_inner()).map_err(status)?;
+        Ok(Response::new(self.0.serve_bequest(bequest).await.into()))
+    }
+
+    async fn settle(&self, request: Request<pb::Settlement>) -> tonic::Result<Response<pb::Taken>> {
+        let settlement = wire::settlement(request.into_inner()).map_err(status)?;
+        Ok(Response::new(self.0.serve_settlement(settlement).await.into()))
     }
 
     async fn slots(

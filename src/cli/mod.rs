@@ -1,5 +1,6 @@
 //! The command line.
 
+mod cache;
 mod config;
 mod doctor;
 mod drain;
@@ -45,13 +46,18 @@ enum Command {
     Status(status::Args),
     /// Let a sidecar's engines finish their work, without ending it
     Drain(drain::Args),
-    /// Move a prompt's pages between two sidecars, then break a load halfway
+    /// Empty a sidecar's cache
+    Cache(cache::Args),
+    /// Move a prompt's pages between two sidecars, break a load halfway, and outlive an engine
     Demo(demo::Args),
     /// Measure handoffs on this machine, or between two
     Bench(Box<bench::Args>),
     /// A worker of `demo` or `bench`
     #[command(hide = true)]
     Worker,
+    /// The engine that `demo` kills
+    #[command(hide = true, name = rig::crash::COMMAND)]
+    ShareAndWait(rig::crash::Args),
     /// A sidecar's trial of NIXL
     #[command(hide = true, name = nixl::TRIAL_COMMAND)]
     TryNixl { backend: NixlBackend, library: PathBuf },
@@ -75,9 +81,13 @@ pub fn main() -> ExitCode {
             Command::Keep(args) => block_on(run::keeper::run(args)),
             Command::Status(args) => block_on(status::run(args)),
             Command::Drain(args) => block_on(drain::run(args)),
+            Command::Cache(args) => block_on(cache::run(args)),
             Command::Demo(args) => block_on(rig::until_signal(demo::run(args))),
             Command::Bench(args) => block_on(rig::until_signal(bench::run(*args))),
             Command::Worker => block_on(rig::until_signal(rig::work_for_parent())),
+            Command::ShareAndWait(args) => {
+                block_on(rig::until_signal(rig::crash::share_and_wait(args)))
+            }
             Command::TryNixl { backend, library } => nixl::try_and_exit(&library, backend),
             Command::Release(args) => block_on(release::run(args)),
             Command::Doctor(args) => doctor::run(*args),

@@ -128,6 +128,9 @@ impl Args {
             lease,
             lookup_timeout: self.lookup_timeout,
             slow_load: self.slow_load,
+            cache_bytes: 0,
+            reuse_from: Vec::new(),
+            drain_timeout: Duration::ZERO,
             checksums: self.checksum,
             dialler: Dialler {
                 allow: Arc::new(AllowList(self.peer_allow.clone())),

@@ -24,8 +24,10 @@ use super::{config, limits, log_queue, logging, output, peering};
 use crate::{
     api::{self, Access, Sockets},
     handoff::{self, Address, Timing},
-    memory::cuda,
+    memory::{Room, cuda},
     node::{Node, Settings},
+    reuse::MAX_MEMBERS,
+    tools::rig::show_size,
     transport::{
         nixl::{self, Exposure},
         tls::Tls,
@@ -35,6 +37,9 @@ use crate::{
 
 /// Lets the last answers reach their workers before the process exits.
 const LAST_WORDS: Duration = Duration::from_millis(100);
+const SMALLEST_CACHE: u64 = 64 << 10;
+/// What a busy sidecar takes besides its slots and its cache.
+const OWN_BYTES: u64 = 128 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,9 +68,18 @@ pub struct Args {
     /// How long blocks stay pinned at most, however often their lease is renewed
     #[arg(long, env = "KVFERRY_LEASE_MAX_AGE", default_value = "10m", value_name = "TIME", value_parser = values::duration)]
     lease_max_age: Duration,
-    /// How long work is still served after SIGTERM: leases and loads, and under `run` requests too
+    /// How long work is still served after SIGTERM: leases, loads and handing the cache on, and
+    /// under `run` requests too
     #[arg(long, env = "KVFERRY_DRAIN_TIMEOUT", default_value = "30s", value_name = "TIME", value_parser = values::duration)]
     pub drain_timeout: Duration,
+    /// Host memory in which blocks that engines share outlive their eviction and their engine; 0 keeps
+    /// none
+    #[arg(long, env = "KVFERRY_CACHE_SIZE", default_value = "0", value_name = "SIZE", value_parser = values::size_or_zero)]
+    cache_size: u64,
+    /// Sidecars that every lookup asks and a drain hands the cache on to; a name stands for all its
+    /// addresses, as a headless Service's does; repeatable
+    #[arg(long, env = "KVFERRY_REUSE_FROM", value_name = "HOST:PORT", value_delimiter = ',', value_parser = values::address)]
+    reuse_from: Vec<Address>,
     /// What copies long runs on a GPU; the kernel always copies short ones
     #[arg(long, env = "KVFERRY_GPU_COPY", default_value = "auto", ignore_case = true)]
     gpu_copy: cuda::Copier,
@@ -166,12 +180,44 @@ fn log_exposure(node: &Node, peering: &peering::Args) {
     }
 }
 
+/// The cache takes its memory as it fills. Without this, too large a size would end in the kernel's
+/// killing the sidecar or its engine, hours after a good start.
+fn check_cache_size(cache: u64, staging: u64) -> anyhow::Result<()> {
+    if cache == 0 {
+        return Ok(());
+    }
+    ensure!(
+        cache >= SMALLEST_CACHE,
+        "--cache-size is {cache} bytes, and must be 0 or at least 64KiB; give it a unit"
+    );
+    let Room { bytes, is_limited } = Room::now();
+    let (whose, remedy) = match is_limited {
+        true => ("the container's memory limit", "raise the limit"),
+        false => ("this machine", "free some memory"),
+    };
+    let besides = staging + OWN_BYTES;
+    ensure!(
+        cache + besides <= bytes,
+        "--cache-size is {}, and the sidecar needs {} more for its slots and itself, but {whose} \
+         has only {} left; lower --cache-size, or {remedy}",
+        show_size(cache),
+        show_size(besides),
+        show_size(bytes)
+    );
+    Ok(())
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let most = handoff::limits::ADDRESSES;
     ensure!(
         args.listen.len().max(args.advertise.len()) <= most,
         "--listen and --advertise may each have {most} addresses; give one for each link"
     );
+    ensure!(
+        args.reuse_from.len() <= MAX_MEMBERS,
+        "--reuse-from may have {MAX_MEMBERS} entries; let the router name the source in a larger fleet"
+    );
+    check_cache_size(args.cache_size, args.peering.staging_size)?;
     let listeners = args.listen.iter().map(|endpoint| listen("--listen", endpoint));
     let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
     let locals = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
@@ -241,7 +287,13 @@ async fn serve(
     let metrics = http.as_ref().and_then(|http| http.local_addr().ok()).map(display);
     let lease = Timing { ttl: args.lease_ttl, max_age: args.lease_max_age };
     let settings = args.peering.settings(advertise.remove(0), lease)?;
-    let settings = Settings { also_advertise: advertise, ..settings };
+    let settings = Settings {
+        also_advertise: advertise,
+        cache_bytes: args.cache_size,
+        reuse_from: args.reuse_from,
+        drain_timeout: args.drain_timeout,
+        ..settings
+    };
     let access = Access { mode: args.socket_mode.0, group: args.socket_group };
     warn_of_loopback(&args.listen, &listeners, &settings);
     warn_of_closed_door(&listeners, &settings);
@@ -265,7 +317,7 @@ async fn serve(
         tracing::info!("draining: no new leases; interrupt to stop at once");
         tokio::select! {
             drained = timeout(args.drain_timeout, node.drain_to_exit()) => if drained.is_err() {
-                tracing::warn!("leases or loads are left at --drain-timeout");
+                tracing::warn!("leases or loads are left at --drain-timeout, or prefixes to hand on");
             },
             _ = interrupt.recv() => {}
         }

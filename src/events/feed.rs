@@ -16,10 +16,15 @@ use tokio::sync::watch;
 use super::{
     format::{self, Blocks, Event, Malformed, Style},
     limits,
+    mirror::{Events, Mirror},
+    news::News,
     numbering::{Laps, is_for_llm_d},
     view::View,
 };
-use crate::layout::{Kind, Layout};
+use crate::{
+    cache::Dropped,
+    layout::{Kind, Layout},
+};
 
 /// The most that a subscriber takes from the log at once, besides the batch that crosses it.
 const READ_BYTES: usize = 256 << 10;
@@ -93,13 +98,14 @@ struct State {
     topic: Bytes,
     style: Style,
     view: View,
+    mirror: Mirror,
     log: VecDeque<Batch>,
     log_bytes: usize,
     /// The sequence of the latest batch.
     head: u64,
     /// Whether the log has lost its first batch, which cleared the view.
     trimmed: bool,
-    /// Whether the latest batch is the relay's own clear.
+    /// Whether the engine has had no batch since the relay's own clear.
     cleared: bool,
     ended: bool,
     snapshot: Option<Batch>,
@@ -151,11 +157,77 @@ impl Feed {
         self.reset(&mut self.state.lock());
     }
 
+    /// A rank has left. What the node keeps is of no use to routers until the engine is back.
+    pub fn leave(&self) {
+        self.change_mirror(&mut self.state.lock(), |mirror| mirror.is_shown = false);
+        self.clear();
+    }
+
     /// Clears the view, and passes nothing more on.
     pub fn end(&self) {
-        let mut state = self.state.lock();
-        state.ended = true;
-        self.reset(&mut state);
+        self.state.lock().ended = true;
+        self.leave();
+    }
+
+    pub fn hear(&self, news: &News) {
+        let state = &mut *self.state.lock();
+        let State { engine, view, mirror, ended, .. } = state;
+        let events = match news {
+            News::Attached(attached, shard) if attached.as_str() == engine && !*ended => {
+                return self.change_mirror(state, |mirror| {
+                    if mirror.shard != Some(*shard) {
+                        *mirror = Mirror::of(Some(*shard), true);
+                    }
+                    mirror.is_shown = true;
+                });
+            }
+            News::Kept(keeper, shard, blocks)
+                if keeper.as_str() == engine && mirror.shard == Some(*shard) =>
+            {
+                mirror.keep(view, blocks)
+            }
+            News::Dropped(dropped) => {
+                let ours = |shard| mirror.shard == Some(shard);
+                let keys = dropped.iter().filter_map(|one| match *one {
+                    Dropped::Block(shard, key) => ours(shard).then_some(key),
+                    Dropped::All(_) => None,
+                });
+                let keys: Vec<_> = keys.collect();
+                let has_ended =
+                    dropped.iter().any(|one| matches!(*one, Dropped::All(shard) if ours(shard)));
+                if has_ended { mirror.drop_all() } else { mirror.drop_blocks(keys) }
+            }
+            _ => return,
+        };
+        self.append_kept(state, events);
+    }
+
+    /// Takes back all that it has said of kept blocks.
+    pub fn forget_kept(&self) {
+        let state = &mut *self.state.lock();
+        let events = state.mirror.drop_all();
+        self.append_kept(state, events);
+    }
+
+    /// Makes a change after which routers must be told afresh what is kept.
+    fn change_mirror(&self, state: &mut State, change: impl FnOnce(&mut Mirror)) {
+        let told =
+            |mirror: &Mirror| (mirror.is_shown && mirror.view.blocks() > 0).then_some(mirror.shard);
+        let before = told(&state.mirror);
+        change(&mut state.mirror);
+        if told(&state.mirror) != before {
+            state.snapshot = None;
+            let payload = state.snapshot().payload;
+            self.append(state, payload);
+        }
+    }
+
+    fn append_kept(&self, state: &mut State, Events { count, bytes }: Events) {
+        if count > 0 && state.mirror.is_shown {
+            let payload =
+                format::write_batch(state.style, now().as_secs_f64(), count, bytes.as_slice());
+            self.append(state, payload.into());
+        }
     }
 
     /// Batches are missing for good, and any of them may have removed a block.
@@ -189,30 +261,41 @@ impl Feed {
                 self.reset(&mut state);
             }
         }
-        if let Err(why) = self.apply(&mut state, payload) {
-            self.reset(&mut state);
-            drop(state);
-            return self.reject(&why);
-        }
+        let kept = match self.apply(&mut state, payload) {
+            Ok(kept) => kept,
+            Err(why) => {
+                self.reset(&mut state);
+                drop(state);
+                return self.reject(&why);
+            }
+        };
         state.cleared = false;
         self.counts.lock().batches += 1;
         // A copy, so that the log does not pin the buffers that it was read into.
         self.append(&mut state, Bytes::copy_from_slice(payload));
+        self.append_kept(&mut state, kept);
     }
 
-    fn apply(&self, state: &mut State, payload: &[u8]) -> Result<(), Malformed> {
+    /// Returns what routers must be told of kept blocks afterwards.
+    fn apply(&self, state: &mut State, payload: &[u8]) -> Result<Events, Malformed> {
         let (events, dp_rank) = format::read_batch(payload)?;
         state.style.dp_rank = dp_rank;
+        let (mut awaited, mut has_cleared) = (Vec::new(), false);
         for raw in events {
             match Event::read(raw)? {
-                Event::Stored(event) => self.store(state, &event),
+                Event::Stored(event) => {
+                    self.store(state, &event);
+                    awaited.extend(state.mirror.awaited_in(&event));
+                }
                 Event::Removed(event) => state.view.remove(&event),
-                Event::Cleared => state.view = View::default(),
+                Event::Cleared => (state.view, has_cleared) = (View::default(), true),
                 Event::Unknown => continue,
             }
             state.style.arrays = format::is_array(raw);
         }
-        Ok(())
+        let announced = state.mirror.announce(&state.view, &awaited);
+        // Routers take an engine's clear for one of all tiers.
+        Ok(if has_cleared { state.mirror.snapshot() } else { announced })
     }
 
     fn store(&self, State { engine, sizes, view, .. }: &mut State, event: &Blocks) {
@@ -245,8 +328,9 @@ impl Feed {
         state.view = View::default();
         if !std::mem::replace(&mut state.cleared, true) {
             self.counts.lock().clears += 1;
-            let payload = format::write_reset(state.style, now().as_secs_f64(), 0, &[]);
-            self.append(state, payload.into());
+            state.snapshot = None;
+            let payload = state.snapshot().payload;
+            self.append(state, payload);
         }
     }
 
@@ -300,8 +384,10 @@ impl State {
     /// One batch, numbered as the latest, so that it fits any subscriber's place in the sequence.
     fn snapshot(&mut self) -> Batch {
         let snapshot = self.snapshot.take().unwrap_or_else(|| {
-            let (count, events) = self.view.snapshot();
-            let payload = format::write_reset(self.style, now().as_secs_f64(), count, &events);
+            let ((count, mut events), kept) = (self.view.snapshot(), self.mirror.snapshot());
+            events.extend_from_slice(kept.bytes.as_slice());
+            let payload =
+                format::write_reset(self.style, now().as_secs_f64(), count + kept.count, &events);
             self.batch(payload.into(), true)
         });
         self.snapshot.insert(snapshot).clone()

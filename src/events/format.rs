@@ -13,6 +13,10 @@ use rmp::{
 pub type Raw<'a> = &'a [u8];
 
 const NIL: Raw = &[0xc0];
+const MEDIUM_KEY: Raw = b"\xa6medium";
+/// The one name for host memory that both Dynamo and llm-d know.
+const HOST: Raw = b"\xa3CPU";
+const REMOVED: Raw = b"\xacBlockRemoved";
 const CLEARED: &str = "AllBlocksCleared";
 /// The order of the fields in an event that is an array.
 const STORED_FIELDS: &[&str] = &[
@@ -145,10 +149,7 @@ pub fn read_batch(payload: &[u8]) -> Result<(Items<'_>, Option<i64>), Malformed>
 
 /// A batch that clears the view and then has `count` more events, already encoded.
 pub fn write_reset(style: Style, timestamp: f64, count: u32, events: &[u8]) -> Vec<u8> {
-    let mut out = ByteBuf::with_capacity(events.len() + 64);
-    let Ok(_) = encode::write_array_len(&mut out, 3);
-    let Ok(()) = encode::write_f64(&mut out, timestamp);
-    let Ok(_) = encode::write_array_len(&mut out, count + 1);
+    let mut out = ByteBuf::with_capacity(events.len() + 32);
     if style.arrays {
         let Ok(_) = encode::write_array_len(&mut out, 1);
     } else {
@@ -156,6 +157,16 @@ pub fn write_reset(style: Style, timestamp: f64, count: u32, events: &[u8]) -> V
         let Ok(()) = encode::write_str(&mut out, "type");
     }
     let Ok(()) = encode::write_str(&mut out, CLEARED);
+    out.as_mut_vec().extend_from_slice(events);
+    write_batch(style, timestamp, count + 1, out.as_slice())
+}
+
+/// A batch of `count` events, already encoded.
+pub fn write_batch(style: Style, timestamp: f64, count: u32, events: &[u8]) -> Vec<u8> {
+    let mut out = ByteBuf::with_capacity(events.len() + 32);
+    let Ok(_) = encode::write_array_len(&mut out, 3);
+    let Ok(()) = encode::write_f64(&mut out, timestamp);
+    let Ok(_) = encode::write_array_len(&mut out, count);
     out.as_mut_vec().extend_from_slice(events);
     match style.dp_rank {
         Some(rank) => {
@@ -168,12 +179,7 @@ pub fn write_reset(style: Style, timestamp: f64, count: u32, events: &[u8]) -> V
 
 /// A batch with no events.
 pub fn write_empty(timestamp: f64) -> Vec<u8> {
-    let mut out = ByteBuf::new();
-    let Ok(_) = encode::write_array_len(&mut out, 3);
-    let Ok(()) = encode::write_f64(&mut out, timestamp);
-    let Ok(_) = encode::write_array_len(&mut out, 0);
-    out.as_mut_vec().extend_from_slice(NIL);
-    out.into_vec()
+    write_batch(Style::default(), timestamp, 0, &[])
 }
 
 pub enum Event<'a> {
@@ -228,13 +234,19 @@ pub struct Place<'a> {
     ownership: Option<&'a str>,
 }
 
+impl Place<'_> {
+    /// Where the node's cache has the blocks of [`Self::default`].
+    pub const KEPT: Self = Self { medium: "CPU", group: 0, locality: None, ownership: None };
+}
+
 impl Default for Place<'_> {
     fn default() -> Self {
         Self { medium: "GPU", group: 0, locality: None, ownership: None }
     }
 }
 
-/// A block's hash. Integers of the same 64 bits are one hash, however they were encoded.
+/// A block's hash. Integers of the same 64 bits are one hash, however they were encoded. Routers take
+/// the last eight bytes of a longer digest as such an integer.
 #[derive(Hash)]
 pub enum BlockHash<'a> {
     Integer(u64),
@@ -243,7 +255,15 @@ pub enum BlockHash<'a> {
 
 impl<'a> From<Raw<'a>> for BlockHash<'a> {
     fn from(raw: Raw<'a>) -> Self {
-        integer(raw).map_or(Self::Other(raw), |value| Self::Integer(value as u64))
+        let digest = || {
+            let mut bytes = raw;
+            decode::read_bin_len(&mut bytes).ok()?;
+            bytes.last_chunk().copied().map(u64::from_be_bytes)
+        };
+        integer(raw)
+            .map(|value| value as u64)
+            .or_else(digest)
+            .map_or(Self::Other(raw), Self::Integer)
     }
 }
 
@@ -288,25 +308,66 @@ impl<'a> Blocks<'a> {
         self.tokens == 0 || expected == Some(self.tokens as i128)
     }
 
+    /// Its hashes as routers index them.
+    pub fn short_hashes(&self) -> impl Iterator<Item = u64> + use<'a> {
+        self.hashes.clone().filter_map(|hash| match hash.into() {
+            BlockHash::Integer(hash) => Some(hash),
+            BlockHash::Other(_) => None,
+        })
+    }
+
     /// Appends this `BlockStored` with only a run of its blocks, which follow `parent`.
     pub fn write_run(&self, run: &Range<usize>, parent: Option<Raw>, out: &mut ByteBuf) {
-        let blocks = self.hashes.len();
-        if run.len() == blocks {
+        if run.len() == self.hashes.len() {
             return out.as_mut_vec().extend_from_slice(self.raw);
         }
-        let count = fields(self.raw, STORED_FIELDS).count() as u32;
+        self.write_fields(fields(self.raw, STORED_FIELDS).collect(), run, parent, out);
+    }
+
+    /// Appends a run of this `BlockStored` as blocks in host memory.
+    pub fn write_kept(&self, run: &Range<usize>, out: &mut ByteBuf) {
+        let mut all: Vec<_> = fields(self.raw, STORED_FIELDS).collect();
+        while !all.iter().any(|field| field.name == Some("medium")) {
+            // An array has each field at its place, so those before it must be there too.
+            let next = STORED_FIELDS.get(all.len()).copied().filter(|_| is_array(self.raw));
+            let key = if is_array(self.raw) { &[] } else { MEDIUM_KEY };
+            all.push(Field { key, name: next.or(Some("medium")), value: NIL });
+        }
+        all.iter_mut()
+            .filter(|field| field.name == Some("medium"))
+            .for_each(|one| one.value = HOST);
+        let before = run.start.checked_sub(1).and_then(|at| self.hashes.clone().nth(at));
+        self.write_fields(all, run, before.or(self.parent), out);
+    }
+
+    /// Appends the `BlockRemoved` of a run of this `BlockStored`.
+    pub fn write_removal(&self, run: &Range<usize>, out: &mut ByteBuf) {
+        let field =
+            |name: &&str| fields(self.raw, STORED_FIELDS).find(|one| one.name == Some(name));
+        let mut all: Vec<_> = REMOVED_FIELDS.iter().filter_map(field).collect();
+        all.iter_mut().take(1).for_each(|tag| tag.value = REMOVED);
+        self.write_fields(all, run, None, out);
+    }
+
+    fn write_fields(
+        &self,
+        all: Vec<Field>,
+        run: &Range<usize>,
+        parent: Option<Raw>,
+        out: &mut ByteBuf,
+    ) {
         let Ok(_) = match is_array(self.raw) {
-            true => encode::write_array_len(out, count),
-            false => encode::write_map_len(out, count),
+            true => encode::write_array_len(out, all.len() as u32),
+            false => encode::write_map_len(out, all.len() as u32),
         };
-        for Field { key, name, value } in fields(self.raw, STORED_FIELDS) {
+        for Field { key, name, value } in all {
             out.as_mut_vec().extend_from_slice(key);
             match (name.unwrap_or_default(), Items::of_array(value)) {
                 ("parent_block_hash", _) => {
                     out.as_mut_vec().extend_from_slice(parent.unwrap_or(NIL));
                 }
                 ("block_hashes" | "token_ids" | "extra_keys", Some(items)) => {
-                    let each = items.len() / blocks;
+                    let each = items.len() / self.hashes.len();
                     let Ok(_) = encode::write_array_len(out, (run.len() * each) as u32);
                     for item in items.skip(run.start * each).take(run.len() * each) {
                         out.as_mut_vec().extend_from_slice(item);

@@ -11,6 +11,10 @@ pub const LOG_BYTES: usize = 32 << 20;
 pub const LAP_BATCHES: u64 = 131_072;
 /// What is kept for snapshots.
 pub const VIEW_BYTES: usize = 128 << 20;
+/// The kept blocks that one relay announces. Their events have `VIEW_BYTES` of their own.
+pub const KEPT_BLOCKS: usize = 1 << 20;
+/// What the cache has kept and dropped, and the relays' thread has yet to hear of.
+pub const NEWS_BLOCKS: usize = 1 << 20;
 /// A worker's batches that wait for the relay's thread.
 pub const INBOX_BYTES: usize = 32 << 20;
 /// Of one relay, at each of its three outlets.

@@ -4,10 +4,13 @@
 //! relay cannot be sure, it clears the view. Everything here runs on one thread of its own, so no
 //! engine or subscriber can delay a transfer.
 
+mod courier;
 mod endpoint;
 mod feed;
 mod format;
 mod limits;
+mod mirror;
+mod news;
 mod numbering;
 mod outlets;
 mod relays;
@@ -17,4 +20,5 @@ mod zmtp;
 
 pub use endpoint::Endpoint;
 pub use feed::{Batch, BlockSizes, Counts};
+pub use news::News;
 pub use relays::{Config, Relay, RelayStatus, Relays, SubscribeError};

@@ -24,9 +24,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    courier::Courier,
     endpoint::Endpoint,
     feed::{Batch, BlockSizes, Counts, Feed},
     limits,
+    news::News,
     outlets::{self, Outlet},
     source,
 };
@@ -145,6 +147,8 @@ pub struct Relays {
     /// Held while endpoints are bound or freed.
     binding: tokio::sync::Mutex<()>,
     vacated: Notify,
+    /// Set once an engine with a relay has attached beside a cache.
+    courier: OnceLock<Courier>,
 }
 
 impl Relays {
@@ -282,7 +286,7 @@ impl Relays {
                 match letter {
                     Letter::Batch(payload, _room) => feed.publish(None, &payload),
                     Letter::Lost => feed.lose("the worker sent them faster than they were read"),
-                    Letter::Left => feed.clear(),
+                    Letter::Left => feed.leave(),
                 }
             }
         };
@@ -290,7 +294,7 @@ impl Relays {
             () = follow => {}
             () = read => {}
         }
-        feed.clear();
+        feed.leave();
         feed.counts.lock().source_connected = false;
         let (feed, now) = (Arc::downgrade(&feed), Instant::now());
         let is_ours = |entry: &Entry| Arc::as_ptr(&entry.feed) == feed.as_ptr();
@@ -338,8 +342,26 @@ impl Relays {
 
     /// For a sidecar that is about to exit, after which no router would hear of removals.
     pub fn end_all(&self) {
-        let feeds: Vec<_> = self.entries.lock().iter().map(|entry| entry.feed.clone()).collect();
-        feeds.iter().for_each(|feed| feed.end());
+        self.feeds().iter().for_each(|feed| feed.end());
+    }
+
+    /// Passes on what the cache has to say, without waiting.
+    pub fn tell(self: &Arc<Self>, news: News) {
+        if let (News::Attached(..), Some(Ok(thread))) = (&news, self.thread.get()) {
+            self.courier.get_or_init(|| {
+                let relays = self.clone();
+                let (courier, deliver) = Courier::new(move || relays.feeds());
+                thread.spawn(deliver);
+                courier
+            });
+        }
+        if let Some(courier) = self.courier.get() {
+            courier.send(news);
+        }
+    }
+
+    fn feeds(&self) -> Vec<Arc<Feed>> {
+        self.entries.lock().iter().map(|entry| entry.feed.clone()).collect()
     }
 
     pub fn status(&self) -> Vec<RelayStatus> {

@@ -51,8 +51,23 @@ impl View {
         self.blocks.len()
     }
 
-    fn key(&self, hash: Raw, place: Place) -> u64 {
-        self.hasher.hash_one((BlockHash::from(hash), place))
+    fn key<'a>(&self, hash: impl Into<BlockHash<'a>>, place: Place) -> u64 {
+        self.hasher.hash_one((hash.into(), place))
+    }
+
+    /// The events that stored those of these blocks that are here, each with the blocks' positions.
+    pub fn runs_of(&self, hashes: &[u64], place: Place) -> Vec<(Blocks<'_>, Range<usize>)> {
+        let mut runs = Vec::<(u64, Range<usize>)>::new();
+        for hash in hashes {
+            match (self.blocks.get(&self.key(BlockHash::Integer(*hash), place)), runs.last_mut()) {
+                (Some(Origin(id, at)), Some((last, run))) if (*id, *at) == (*last, run.end) => {
+                    run.end += 1
+                }
+                (Some(&Origin(id, at)), _) => runs.push((id, at..at + 1)),
+                (None, _) => {}
+            }
+        }
+        runs.into_iter().filter_map(|(id, run)| Some((self.event(id)?, run))).collect()
     }
 
     /// Returns false if there is no room. Older blocks stay, since they are the parents.
@@ -111,6 +126,11 @@ impl View {
             }
         }
         (runs.len() as u32, out.into_vec())
+    }
+
+    /// Those that still have a block here, oldest first.
+    pub fn events(&self) -> impl Iterator<Item = Blocks<'_>> {
+        self.events.keys().filter_map(|id| self.event(*id))
     }
 
     fn event(&self, id: u64) -> Option<Blocks<'_>> {

@@ -29,7 +29,7 @@ pub enum IdentityError {
 }
 
 /// The digest of an [`Identity`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct IdentityId(pub [u8; 32]);
 
 /// Enough of it for a person to tell two apart.
@@ -68,6 +68,11 @@ impl Identity {
             add(value);
         }
         Ok(Self { id: IdentityId(hash.finalize().into()), model, settings })
+    }
+
+    /// The identity of pages that have outlived their engine, of which only the digest is known.
+    pub fn of_id(id: IdentityId) -> Self {
+        Self { id, model: String::new(), settings: BTreeMap::new() }
     }
 
     pub fn id(&self) -> IdentityId {

@@ -25,11 +25,23 @@ pub struct SidecarId(pub u64);
 pub struct EngineId(Arc<str>);
 
 impl EngineId {
+    /// No engine's id may begin with this.
+    pub const CACHE_PREFIX: &str = "kvferry-cache:";
+
     pub fn new(name: &str) -> Result<Self, NameError> {
         if !(1..=limits::NAME_BYTES).contains(&name.len()) {
             return Err(NameError::Engine);
         }
         Ok(Self(name.into()))
+    }
+
+    /// The name under which sidecars serve what they keep of one kind of engine.
+    pub fn of_cache(kind: [u8; 16]) -> Self {
+        Self(format!("{}{:032x}", Self::CACHE_PREFIX, u128::from_le_bytes(kind)).into())
+    }
+
+    pub fn is_cache(&self) -> bool {
+        self.0.starts_with(Self::CACHE_PREFIX)
     }
 
     pub fn as_str(&self) -> &str {
@@ -86,6 +98,11 @@ impl fmt::Debug for TicketId {
 /// A prompt's identity. It unlocks a derived ticket, so it is never printed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Digest(pub [u8; 32]);
+
+impl Digest {
+    /// That of a fetch, which proves its prompt by its keys.
+    pub const NONE: Self = Self([0; 32]);
+}
 
 impl fmt::Debug for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

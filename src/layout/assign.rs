@@ -106,7 +106,7 @@ pub fn assign(need: &Need, sources: &[&Layout]) -> Result<Assignment, Incompatib
                     first_cell: group.cells(from),
                     other: holder.group.dcp,
                     // The consumer's order: scattered reads cost less than scattered writes.
-                    head_major: layer.parts[0].head_stride >= layer.parts[0].token_stride,
+                    head_major: layer.parts[0].is_head_major(),
                     pieces: pieces(layer, holder.layer),
                 };
                 pairings[holder.source].add(ours, l, holder.place, group);
@@ -171,7 +171,7 @@ fn holders<'a>(
     Ok(found)
 }
 
-/// Picks one holder for each head and each of the producer's DCP ranks.
+/// Picks one holder for each head and each of the producer's DCP ranks that has cells of ours.
 fn cover<'a>(
     holders: &'a [Holder<'a>],
     ours: &Group,
@@ -182,6 +182,10 @@ fn cover<'a>(
     let mut chosen = Vec::new();
     for rank in 0..first.group.dcp.size {
         let dcp = super::Dcp { rank, ..first.group.dcp };
+        let is_alike = (dcp.size, dcp.interleave) == (ours.dcp.size, ours.dcp.interleave);
+        if is_alike && dcp != ours.dcp {
+            continue;
+        }
         let mut head = ours.held.start;
         while head < ours.held.end {
             let mut replicas =

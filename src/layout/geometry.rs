@@ -4,7 +4,11 @@
 //! Validation also folds two special cases into the general one: an opaque page is one large cell,
 //! and a state is one cell that stands for every token.
 
-use std::{collections::BTreeMap, fmt, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    ops::{Range, Rem},
+};
 
 use super::Tokens;
 
@@ -78,6 +82,13 @@ pub struct Part {
     pub block_stride: u64,
     pub head_stride: u64,
     pub token_stride: u64,
+}
+
+impl Part {
+    /// Whether a head's cells lie closer together than a cell's heads.
+    pub(super) fn is_head_major(&self) -> bool {
+        self.head_stride >= self.token_stride
+    }
 }
 
 /// What the two sides of a handoff are matched by.
@@ -342,13 +353,19 @@ impl Layout {
         Tokens(if whole_cells == cached.0 || self.keeps_prefixes() { whole_cells } else { 0 })
     }
 
+    /// Whether it has a part of each of the model's layers.
+    pub fn has_all_layers(&self) -> bool {
+        let indices: BTreeSet<_> = self.places.keys().map(|id| id.index).collect();
+        indices.len() == self.layers as usize
+    }
+
     pub(super) fn place(&self, id: LayerId) -> Option<(usize, usize)> {
         self.places.get(&id).copied()
     }
 }
 
-pub(crate) fn gcd(a: u32, b: u32) -> u32 {
-    if b == 0 { a } else { gcd(b, a % b) }
+pub(crate) fn gcd<T: Copy + Default + Eq + Rem<Output = T>>(a: T, b: T) -> T {
+    if b == T::default() { a } else { gcd(b, a % b) }
 }
 
 /// The least common multiple, unless it overflows.

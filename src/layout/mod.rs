@@ -6,6 +6,7 @@
 
 mod assign;
 mod blocks;
+mod compact;
 mod geometry;
 mod overlap;
 mod plan;
@@ -14,8 +15,9 @@ mod tokens;
 
 pub use assign::{Assignment, Incompatible, Need, Pairing, assign};
 pub use blocks::{BlockId, Blocks, BlocksError};
+pub use compact::Compact;
 pub use geometry::{Dcp, Group, Kind, Layer, LayerId, Layout, LayoutError, MadeWith, Part};
 pub(crate) use geometry::{gcd, lcm};
 pub use plan::{Plan, PlanError, Section, Share};
-pub use runs::{Cursor, Move, Run, zip};
+pub use runs::{Cursor, Move, Run, cut, zip};
 pub use tokens::Tokens;

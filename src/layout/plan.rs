@@ -195,7 +195,7 @@ pub(super) fn cell_runs(
         heads: shape.held.len() as u64,
         first_cell: 0,
         other: Dcp::NONE,
-        head_major: tiles[0].head_stride >= tiles[0].token_stride,
+        head_major: tiles[0].is_head_major(),
         tiles,
         column_bytes: 0,
     };

@@ -99,6 +99,13 @@ impl Clip {
     }
 }
 
+/// A range of the bytes that a list of runs holds.
+pub fn cut(runs: &[Run], range: Range<u64>) -> Vec<Run> {
+    let mut clip = Clip::new(0, range);
+    runs.iter().for_each(|run| clip.push(*run));
+    clip.runs
+}
+
 /// A position in a list of runs.
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {

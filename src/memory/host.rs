@@ -56,13 +56,32 @@ impl Mapping {
 
     /// Zeroed memory of the sidecar's own. It costs nothing until it is touched.
     pub fn private(bytes: u64) -> io::Result<Self> {
+        Self::anonymous(bytes, MapFlags::PRIVATE, &[Advice::LinuxHugepage])
+    }
+
+    /// The same for memory of which only a part will be used. Huge pages would take more than that.
+    pub(super) fn sparse(bytes: u64) -> io::Result<Self> {
+        let advice = [Advice::LinuxNoHugepage, Advice::LinuxDontDump, Advice::LinuxDontFork];
+        Self::anonymous(bytes, MapFlags::PRIVATE | MapFlags::NORESERVE, &advice)
+    }
+
+    fn anonymous(bytes: u64, flags: MapFlags, advice: &[Advice]) -> io::Result<Self> {
         let bytes = bytes as usize;
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE) }?;
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, flags) }?;
         let mapping = Self { base: base as usize, bytes };
-        mapping.advise(0, bytes, Advice::LinuxHugepage).ok();
+        for advice in advice {
+            mapping.advise(0, bytes, *advice).ok();
+        }
         Ok(mapping)
+    }
+
+    /// Frees whole pages of the sidecar's own memory.
+    pub(super) fn discard(&self, range: Range<u64>) {
+        let bytes = (range.end - range.start) as usize;
+        // SAFETY: `at` has checked the range, and no reference into a mapping is ever made.
+        unsafe { mm::madvise(self.at(range.start, bytes).cast(), bytes, Advice::LinuxDontNeed) }
+            .ok();
     }
 
     /// Faults the pages in now, so that no load pays for a first touch. Gives up at `deadline`.
@@ -102,7 +121,7 @@ impl Mapping {
         }
     }
 
-    fn span(&self) -> Span {
+    pub(super) fn span(&self) -> Span {
         Span { base: self.base, bytes: self.bytes as u64 }
     }
 

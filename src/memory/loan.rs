@@ -8,10 +8,10 @@ use std::{ops::Range, sync::Arc};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{Holder, Memory, Pool, generations::Guard};
+use super::{Holder, Memory, Pool, Traffic, generations::Guard};
 use crate::{
     handoff::{Failure, Reason},
-    layout::{Blocks, Plan, PlanError, Run},
+    layout::{Blocks, Plan, PlanError, Run, Tokens},
 };
 
 type Report = Box<dyn FnOnce() + Send>;
@@ -50,6 +50,11 @@ impl Pages {
     pub fn vouch(&self, plan: &Plan, range: &Range<u64>) -> Result<(), Failure> {
         self.guard.as_ref().map_or(Ok(()), |guard| guard.check(plan.tokens_of(range)))
     }
+
+    /// The same for some tokens.
+    pub fn check(&self, tokens: Range<Tokens>) -> Result<(), Failure> {
+        self.guard.as_ref().map_or(Ok(()), |guard| guard.check(tokens))
+    }
 }
 
 impl Holder for Pages {
@@ -61,11 +66,18 @@ impl Holder for Pages {
 pub struct Loan {
     pages: Mutex<Option<Arc<Pages>>>,
     is_pinned: bool,
+    traffic: Option<Arc<Traffic>>,
 }
 
 impl Loan {
     pub fn new(pool: Arc<Pool>, blocks: Blocks) -> Self {
         Self::of(pool, blocks, None)
+    }
+
+    /// A handoff's loan, whose making and every use are noted.
+    pub fn for_handoff(pool: Arc<Pool>, blocks: Blocks, traffic: &Arc<Traffic>) -> Self {
+        traffic.note();
+        Self { traffic: Some(traffic.clone()), ..Self::new(pool, blocks) }
     }
 
     /// A loan of blocks that the engine has not pinned.
@@ -76,7 +88,7 @@ impl Loan {
     fn of(pool: Arc<Pool>, blocks: Blocks, guard: Option<Guard>) -> Self {
         let is_pinned = guard.is_none();
         let pages = Pages { pool, blocks: RwLock::new(blocks), guard, report: OnDrop::default() };
-        Self { pages: Mutex::new(Some(Arc::new(pages))), is_pinned }
+        Self { pages: Mutex::new(Some(Arc::new(pages))), is_pinned, traffic: None }
     }
 
     /// Unless it is, its bytes must go into a slot and be [vouched for](Pages::vouch) before they
@@ -87,6 +99,7 @@ impl Loan {
 
     /// Fails once the loan has been recalled.
     pub fn enter(&self) -> Result<Arc<Pages>, Failure> {
+        self.traffic.iter().for_each(|traffic| traffic.note());
         let pages = self.pages.lock().clone();
         pages.ok_or_else(|| Reason::LeaseGone.because("the lease ended mid-load"))
     }

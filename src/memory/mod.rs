@@ -11,11 +11,14 @@ mod generations;
 mod host;
 mod loan;
 mod regions;
+mod room;
 mod silence;
 mod slots;
 mod socket;
+mod sparse;
 mod staging;
 mod stretch;
+mod traffic;
 
 pub use checksum::{check_and_copy, copy_and_sum};
 pub use copy::{copy, zero};
@@ -23,8 +26,11 @@ pub use generations::{Generations, Guard};
 pub use host::{Mapping, share_new};
 pub use loan::{Loan, Pages, Stream};
 pub use regions::{Holder, Memory, Pool};
+pub use room::{Room, proc_bytes};
 pub use slots::{Reading, Slot, SlotPool, Staging};
 pub use socket::Frame;
+pub use sparse::SparsePool;
 pub use staging::DeviceStaging;
+pub use traffic::Traffic;
 
 pub use crate::handoff::Device;

@@ -63,12 +63,20 @@ impl Connection {
     pub async fn call(self, request: Request) -> Result<Reply, CallError> {
         match (self, request) {
             (Self::Own(producer), Request::Match(query)) => {
-                Ok(producer.query(query).await.map_or(Reply::Nothing, Reply::Matched))
+                Ok(Reply::Matched(producer.query(query).await))
             }
             (Self::Own(producer), request) => Ok(producer.request(request)),
             (Self::Remote(mut client), Request::Match(query)) => {
                 let reply = client.r#match(pb::MatchRequest::from(&query)).await?.into_inner();
-                Ok(wire::matched(reply, &query).map_or(Reply::Nothing, Reply::Matched))
+                Ok(Reply::Matched(wire::matched(reply, &query)))
+            }
+            (Self::Remote(mut client), Request::HandOn(bequest)) => {
+                let reply = client.hand_on(pb::Bequest::from(&*bequest)).await?;
+                Ok(Reply::Taken(reply.into_inner().into()))
+            }
+            (Self::Remote(mut client), Request::Settle(settlement)) => {
+                let reply = client.settle(pb::Settlement::from(&*settlement)).await?;
+                Ok(Reply::Taken(reply.into_inner().into()))
             }
             (Self::Remote(mut client), Request::Describe(engine)) => {
                 let reply = client.hello(pb::HelloRequest { engine_id: engine.as_str().into() });

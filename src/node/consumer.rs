@@ -245,14 +245,19 @@ impl ConsumerDriver {
         ended.await.map_or(Ok(()), |result| result.map(drop))
     }
 
-    /// Asks one sidecar how much of a prompt is shared there. It ends within the stall timeout.
-    pub async fn query(&self, address: Address, query: Query) -> Result<Option<Match>, Failure> {
+    /// Calls one sidecar once. It ends within the stall timeout.
+    pub async fn call(&self, address: Address, request: Request) -> Result<Reply, Failure> {
         let (caller, ended) = oneshot::channel();
         self.driver.drive(|state, now| {
-            let id = state.machine.query(now, address, query);
+            let id = state.machine.call(now, address, request);
             state.jobs.insert(id, Listener::Caller(caller));
         });
-        match ended.await.unwrap_or(Ok(Reply::Nothing))? {
+        ended.await.unwrap_or(Ok(Reply::Nothing))
+    }
+
+    /// Asks one sidecar how much of a prompt it has.
+    pub async fn query(&self, address: Address, query: Query) -> Result<Option<Match>, Failure> {
+        match self.call(address, Request::Match(query)).await? {
             Reply::Matched(found) => Ok(Some(found)),
             _ => Ok(None),
         }

@@ -58,6 +58,10 @@ impl Drain {
         self.asked.load(Relaxed) || self.exiting.load(Relaxed)
     }
 
+    pub fn is_exiting(&self) -> bool {
+        self.exiting.load(Relaxed)
+    }
+
     /// Counts an offer, and says whether it may become a lease.
     ///
     /// An engine that reports its requests is waited for, so refusing it would only fail a request

@@ -10,12 +10,14 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
+    task::spawn_blocking,
     time::{sleep, timeout_at},
 };
 
 use super::metrics::{Lock, METRICS};
 use crate::{
     handoff::{Failure, Reason},
+    layout::Tokens,
     session::{Output, TransferError},
 };
 
@@ -26,6 +28,9 @@ const CATCH_UP: Duration = Duration::from_millis(50);
 
 /// Time under a lock is counted in such lumps, so that the peers seldom meet at the counter.
 const LUMP: Duration = Duration::from_millis(1);
+
+/// Work on fewer tokens than this takes less time than handing it to another thread.
+pub(super) const SHORT_PROMPT: Tokens = Tokens(4096);
 
 /// A machine, with all that its actions need.
 pub(super) trait Machine: Send + Sized + 'static {
@@ -119,6 +124,17 @@ impl<M: Machine> Driver<M> {
             tokio::task::yield_now().await;
         }
     }
+}
+
+/// Does work whose time grows with a prompt, and keeps a long one's off the control threads.
+pub(super) async fn for_prompt<T: Send + 'static>(
+    tokens: Tokens,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    if tokens < SHORT_PROMPT {
+        return Ok(work());
+    }
+    spawn_blocking(work).await.map_err(|_| panicked())
 }
 
 /// Runs a step. One that panics fails its load, which would otherwise wait for it in vain.

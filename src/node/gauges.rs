@@ -1,7 +1,8 @@
-//! Prometheus gauges, which are read off the sidecar's status at each scrape.
+//! The Prometheus metrics that are read off the sidecar's status at each scrape.
 
 use prometheus_client::{
     metrics::{
+        counter::Counter,
         family::Family,
         gauge::{ConstGauge, Gauge},
     },
@@ -46,6 +47,8 @@ pub(super) fn of(
         gauges.register(name, help, ConstGauge::new(value as i64));
     }
 
+    of_cache(&mut gauges, status);
+
     let paths = Labelled::default();
     let labels = |transport: &str, state: &str| {
         [("transport", transport.to_owned()), ("state", state.to_owned())]
@@ -64,4 +67,41 @@ pub(super) fn of(
     build.get_or_create(&labels).set(1);
     gauges.register("build_info", "The release, and its peer protocol", build);
     gauges
+}
+
+fn of_cache(metrics: &mut Registry, status: &SidecarStatus) {
+    let cache = status.cache.unwrap_or_default();
+    for (name, help, value) in [
+        ("cache_bytes", "Memory that the cache takes, with its index", cache.bytes),
+        ("cache_limit_bytes", "--cache-size", cache.limit),
+        ("cache_blocks", "Blocks that are kept", cache.blocks),
+        ("cache_spare_blocks", "Those that another sidecar keeps too", cache.spare_blocks),
+        ("cache_waiting_blocks", "Shared blocks that wait to be kept", cache.waiting_blocks),
+    ] {
+        metrics.register(name, help, ConstGauge::new(value as i64));
+    }
+    let oldest = ConstGauge::new(cache.oldest_ms as f64 / 1e3);
+    metrics.register("cache_oldest_seconds", "Time since the oldest kept block was used", oldest);
+
+    let activity = Family::<[(&str, &str); 1], Counter>::default();
+    for (kind, blocks) in [
+        ("kept", cache.kept_blocks),
+        ("received", cache.received_blocks),
+        ("hit", cache.hit_blocks),
+        ("handed_on", cache.handed_on_blocks),
+        ("let_go", cache.let_go_blocks),
+        ("evicted", cache.evicted_blocks),
+        ("missed", cache.missed_blocks),
+        ("cleared", cache.cleared_blocks),
+    ] {
+        activity.get_or_create(&[("kind", kind)]).inc_by(blocks);
+    }
+    metrics.register("cache_activity_blocks", "Blocks that have entered, served or left", activity);
+
+    let members = Family::<[(&str, &str); 1], Gauge>::default();
+    for (state, answers) in [("up", true), ("down", false)] {
+        let count = status.reuse_from.iter().filter(|member| member.answers == answers).count();
+        members.get_or_create(&[("state", state)]).set(count as i64);
+    }
+    metrics.register("reuse_from_sidecars", "The sidecars of --reuse-from", members);
 }

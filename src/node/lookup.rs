@@ -7,13 +7,13 @@ use tokio::{runtime::Handle, sync::oneshot};
 
 use super::{
     consumer::ConsumerDriver,
-    driver::{Driver, Machine},
+    driver::{Driver, Machine, for_prompt},
     metrics::{Lock, METRICS},
-    shelves::{Shelf, Shelves, for_prompt},
+    shelves::{Shelf, Shelves},
 };
 use crate::{
     handoff::Failure,
-    reuse::{Action, Found, Lookup, LookupId, Lookups, Prompt, Source, Timing},
+    reuse::{Action, Found, Lookup, LookupId, Lookups, Prompt, Source},
     wire::{self, pb},
 };
 
@@ -61,12 +61,11 @@ pub(super) struct LookupDriver {
 
 impl LookupDriver {
     pub fn new(
-        timing: Timing,
+        machine: Lookups,
         consumer: Arc<ConsumerDriver>,
         shelves: Arc<Shelves>,
         control: Handle,
     ) -> Self {
-        let machine = Lookups::new(timing);
         let driver = Driver::new(State { machine, callers: BTreeMap::new(), consumer, control });
         Self { driver, shelves }
     }
@@ -80,8 +79,8 @@ impl LookupDriver {
         self.driver.drive(|state, now| work(&mut state.machine, now))
     }
 
-    /// Hashes a prompt, for the sources that are named or else for the engine's partners. The inner
-    /// failure says why a source is left out.
+    /// Hashes a prompt, for the sources that are named or else for all that the engine knows of. The
+    /// inner failure says why a source is left out.
     pub async fn prepare(
         &self,
         shelf: &Shelf,
@@ -93,7 +92,16 @@ impl LookupDriver {
             _ => Source::parse_all(named),
         };
         let (shape, tokens) = (shelf.shape.clone(), prompt.tokens());
-        let hash = move || Lookup { chain: Arc::new(shape.chain(&prompt)), shape, sources };
+        let (asker, is_open) = (shelf.who.engine.clone(), named.is_empty());
+        let hash = move || Lookup {
+            chain: Arc::new(shape.chain(&prompt)),
+            shape,
+            asker,
+            sources,
+            asks_neighbours: is_open,
+            asks_fleet: is_open,
+            excluded: Vec::new(),
+        };
         Ok((for_prompt(tokens, hash).await?, left_out))
     }
 
@@ -126,7 +134,7 @@ impl LookupDriver {
             let _room = shelf.searches.try_acquire().ok()?;
             let prompt = wire::prompt(prompt).ok()?;
             let (lookup, left_out) = self.prepare(shelf, prompt, &sources).await.ok()?;
-            let found = self.find(lookup, pending()).await?;
+            let found = self.find(Lookup { asks_fleet: true, ..lookup }, pending()).await?;
             if let Some(failure) = found.failure.or(left_out) {
                 let Failure { reason, message } = &failure;
                 tracing::debug!(%reason, "a lookup went without a source: {message:?}");

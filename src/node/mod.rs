@@ -1,13 +1,18 @@
 //! The driver: it runs the state machines of `session` against ranks, peers, transports and the
 //! clock. It decides nothing, and names no transport.
 
+mod cache;
 mod connection;
 mod consumer;
 mod drain;
 mod driver;
+mod fleet;
 mod gauges;
 mod greeting;
 mod history;
+mod holders;
+mod keeping;
+mod lending;
 mod links;
 mod lookup;
 mod metrics;

@@ -24,18 +24,20 @@ use tracing::Span;
 use super::{
     driver::{Driver, Machine, run_step},
     greeting,
+    holders::Holders,
+    lending::{Lender, Lending},
     metrics::{Lock, METRICS},
     settings::Settings,
-    shelves::{Shelf, Shelves},
+    shelves::Shelf,
 };
 use crate::{
     handoff::{
-        Cause, Consumer, Failure, LeaseId, Leases, Offer, Reason, SessionId, SidecarId, TicketId,
-        limits,
+        Cause, Consumer, Failure, IdentityId, LeaseId, Leases, Offer, Reason, SessionId, SidecarId,
+        TicketId, limits,
     },
     layout::Tokens,
     memory::{self, DeviceStaging, Loan},
-    reuse::{Match, Prefix, Query},
+    reuse::{Match, Query},
     session::{
         Envelope, Fetch, Opening, Reply, Request, Secret, Source, Timeouts, ToConsumer, ToProducer,
         consumer::DialError,
@@ -63,6 +65,7 @@ pub(super) type LeaseReport = Box<dyn FnOnce(Cause, &str) + Send>;
 
 pub(super) struct Lease {
     pub owner: Consumer,
+    pub identity: IdentityId,
     /// As much as logs show of it.
     pub request_id: String,
     pub loan: Arc<Loan>,
@@ -84,7 +87,7 @@ struct Running {
 struct State {
     machine: Producer,
     transports: Arc<Transports>,
-    shelves: Arc<Shelves>,
+    holders: Holders,
     last_id: Arc<AtomicU64>,
     dialler: Dialler,
     control: Handle,
@@ -126,15 +129,15 @@ impl Machine for State {
                 Action::EndLease { lease, cause, message } => self.end(lease, cause, message),
                 Action::Recall(lease) => self.end(lease, Cause::Released, ""),
                 Action::Find(session, open, chain) => {
-                    let shelves = self.shelves.clone();
+                    let holders = self.holders.clone();
                     let driver = driver.clone();
                     self.control.spawn(async move {
-                        let found = shelves.find(&open, chain).await;
-                        driver.drive(|state, now| state.lend(now, session, found, open.num_tokens));
+                        let found = holders.find(&open, chain).await;
+                        driver.drive(|state, now| state.lend(now, session, found));
                     });
                 }
                 Action::Met(open, address) => {
-                    self.shelves.handed_off(&open.key.engine, &open.consumer, address);
+                    self.holders.shelves.handed_off(&open.key.engine, &open.consumer, address);
                 }
                 Action::Probe(consumer, address) => {
                     self.control.spawn(probe(
@@ -160,31 +163,25 @@ impl State {
     }
 
     /// Lends a fetch what has been found for it. This is done under the driver's lock, so that a
-    /// rank that detaches either is seen to have gone, or sees the loan.
-    fn lend(
-        &mut self,
-        now: Instant,
-        session: SessionId,
-        found: Result<Vec<(Arc<Shelf>, Prefix)>, Failure>,
-        tokens: Tokens,
-    ) {
-        let lend = |(shelf, prefix): (Arc<Shelf>, Prefix)| {
-            let lent = shelf.lend(prefix, tokens).map(|lent| (shelf, lent));
-            lent.ok_or_else(|| Reason::Evicted.because("the source's engine has detached"))
+    /// rank that detaches, or a cache that is cleared, either is seen to have gone or sees the loan.
+    fn lend(&mut self, now: Instant, session: SessionId, found: Result<Vec<Lender>, Failure>) {
+        let lend = |lender: Lender| {
+            lender().ok_or_else(|| Reason::Evicted.because("the source has just lost the prefix"))
         };
         let lent =
             found.and_then(|found| found.into_iter().map(lend).collect::<Result<Vec<_>, _>>());
-        let enter = |(shelf, (loan, busy)): (Arc<Shelf>, _)| {
+        let enter = |Lending { owner, loan, staging, source, held }| {
             let id = LeaseId(self.last_id.fetch_add(1, Ordering::Relaxed));
             let lease = Lease {
-                owner: shelf.who.clone(),
+                owner,
+                identity: source.identity,
                 request_id: String::new(),
                 loan: Arc::new(loan),
-                staging: shelf.staging.clone(),
-                report: Box::new(move |_, _| drop(busy)),
+                staging,
+                report: Box::new(move |_, _| drop(held)),
             };
             self.leases.insert(id, lease);
-            (id, shelf.source.clone())
+            (id, source)
         };
         let loans = lent.map(|lent| lent.into_iter().map(enter).collect());
         self.machine.found(now, session, loans);
@@ -254,7 +251,7 @@ async fn probe(
 
 pub(super) struct ProducerDriver {
     driver: Arc<Driver<State>>,
-    shelves: Arc<Shelves>,
+    holders: Holders,
     stall: Duration,
     /// Wakes the early fetches that have overtaken their sessions.
     opened: Arc<Notify>,
@@ -266,7 +263,7 @@ impl ProducerDriver {
         sidecar: SidecarId,
         settings: &Settings,
         transports: Arc<Transports>,
-        shelves: Arc<Shelves>,
+        holders: Holders,
         control: Handle,
     ) -> Self {
         let config = Config {
@@ -279,7 +276,7 @@ impl ProducerDriver {
         let state = State {
             machine: Producer::new(config, Instant::now()),
             transports,
-            shelves: shelves.clone(),
+            holders: holders.clone(),
             last_id: last_id.clone(),
             dialler: settings.dialler.clone(),
             control,
@@ -289,7 +286,7 @@ impl ProducerDriver {
         };
         Self {
             driver: Driver::new(state),
-            shelves,
+            holders,
             stall: settings.stall(),
             opened: Arc::default(),
             last_id,
@@ -338,15 +335,26 @@ impl ProducerDriver {
         self.driver.drive(|state, now| state.machine.request(now, request))
     }
 
-    pub async fn query(&self, query: Query) -> Option<Match> {
-        self.shelves.answer(query).await
+    pub async fn query(&self, query: Query) -> Match {
+        self.holders.answer(query).await
     }
 
     /// Ends all sharing by a rank, and the fetches that are reading its blocks.
     pub fn close_shelf(&self, shelf: &Shelf) {
-        self.shelves.close(shelf);
+        self.holders.shelves.close(shelf);
+        self.withdraw("the source's engine has detached", |lease| lease.owner == shelf.who);
+    }
+
+    /// Ends the fetches that are reading kept blocks of one identity, or of any.
+    pub fn withdraw_kept(&self, identity: Option<IdentityId>) {
+        self.withdraw("the source's cache has been cleared", |lease| {
+            lease.owner.engine.is_cache() && identity.is_none_or(|one| one == lease.identity)
+        });
+    }
+
+    fn withdraw(&self, why: &str, is_withdrawn: impl Fn(&Lease) -> bool) {
         self.driver.drive(|State { machine, leases, .. }, now| {
-            machine.withdraw(now, |id| leases.get(&id).is_some_and(|one| one.owner == shelf.who));
+            machine.withdraw(now, why, |id| leases.get(&id).is_some_and(&is_withdrawn));
         });
     }
 

@@ -19,6 +19,12 @@ pub struct Settings {
     pub lookup_timeout: Duration,
     /// A load or a fetch that takes this long is logged.
     pub slow_load: Duration,
+    /// The size of the node's cache. Zero keeps nothing.
+    pub cache_bytes: u64,
+    /// The sidecars that every lookup asks. A name stands for all its addresses.
+    pub reuse_from: Vec<Address>,
+    /// How long a drain has to hand the cache on.
+    pub drain_timeout: Duration,
     pub checksums: Checksums,
     pub dialler: Dialler,
     pub transports: transport::Settings,

@@ -1,35 +1,34 @@
 //! The ranks that have reuse, each with its *shelf*: what it shares, and its engine's partners.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
 
 use parking_lot::{Mutex, RwLock};
-use tokio::{sync::Semaphore, task::spawn_blocking};
+use tokio::sync::Semaphore;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use super::{driver::panicked, savings::Savings};
+use super::{
+    cache::Keeper,
+    driver::for_prompt,
+    lending::{Lender, Lending},
+    savings::Savings,
+};
 use crate::{
+    cache::Origin,
     handoff::{Address, Consumer, EngineId, Failure, Open, Reason, limits},
-    layout::{Blocks, Tokens},
+    layout::{BlockId, Blocks, Tokens},
     memory::{DeviceStaging, Generations, Guard, Loan, Pool},
-    reuse::{self, Census, Chain, Index, Match, Partners, Prefix, Query, Shape, Share, Sharer},
+    reuse::{
+        self, Census, Chain, Holding, Index, Key, Partners, Prefix, Query, Shape, Share, Sharer,
+    },
     session::Source,
 };
 
-/// Work on fewer tokens than this takes less time than handing it to another thread.
-const SHORT_PROMPT: Tokens = Tokens(4096);
 /// The engines with no rank attached whose partners are remembered.
 const ABSENT_ENGINES: usize = 64;
-
-/// Does work whose time grows with a prompt, and keeps a long one's off the control threads.
-pub(super) async fn for_prompt<T: Send + 'static>(
-    tokens: Tokens,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Failure> {
-    if tokens < SHORT_PROMPT {
-        return Ok(work());
-    }
-    spawn_blocking(work).await.map_err(|_| panicked())
-}
 
 pub(super) struct Shelf {
     pub who: Consumer,
@@ -44,6 +43,8 @@ pub(super) struct Shelf {
     /// Room for the lookups and fetches that this rank has running.
     pub searches: Arc<Semaphore>,
     pub savings: Savings,
+    /// Set if the node has a cache.
+    pub keeper: Option<Keeper>,
     /// Set while the rank is attached, with the tracker of the work that its detaching waits for.
     pool: Mutex<Option<(Arc<Pool>, TaskTracker)>>,
 }
@@ -55,8 +56,10 @@ impl Shelf {
         source: Arc<Source>,
         staging: Arc<DeviceStaging>,
         generations: Generations,
+        keeper: Option<Keeper>,
     ) -> Self {
         Self {
+            keeper,
             who,
             sharer: Mutex::new(Sharer::new(shape.clone())),
             index: RwLock::new(Index::new(&shape)),
@@ -85,6 +88,22 @@ impl Shelf {
         let blocks = Blocks::new(&pool.layout, prefix.block_ids(), tokens, tokens).ok()?;
         let guard = Guard { generations: self.generations.clone(), prefix };
         Some((Loan::guarded(pool.clone(), blocks, guard), work.token()))
+    }
+
+    fn lending(&self, prefix: Prefix, tokens: Tokens) -> Option<Lending> {
+        let (loan, busy) = self.lend(prefix, tokens)?;
+        let (staging, source) = (self.staging.clone(), self.source.clone());
+        Some(Lending { owner: self.who.clone(), loan, staging, source, held: Box::new(busy) })
+    }
+
+    /// As in [`Index::stretch`].
+    pub fn stretch(&self, keys: &[Key]) -> Prefix {
+        self.index.read().stretch(keys, |block| self.generations.get(block))
+    }
+
+    /// As in [`Index::keys_to`].
+    pub fn keys_to(&self, last: Key) -> Option<Vec<Key>> {
+        self.index.read().keys_to(last, |block| self.generations.get(block))
     }
 
     fn find(&self, chain: &Chain) -> Prefix {
@@ -150,56 +169,67 @@ impl Shelves {
         }
     }
 
+    /// A rank has loaded or fetched the first `tokens` of these blocks of its first group. The first
+    /// of an engine's ranks here sees to it that only one sidecar goes on keeping them.
+    pub fn note_origin(&self, shelf: &Shelf, blocks: &[u32], tokens: Tokens, origin: Origin) {
+        let Some(keeper) = &shelf.keeper else { return };
+        let is_first = |engine: &Engine| engine.shelves.keys().next() == Some(&shelf.who.rank);
+        let whole = shelf.shape.whole(tokens).0 / shelf.shape.layout().groups()[0].span();
+        if self.engines.lock().get(&shelf.who.engine).is_some_and(is_first)
+            && let Some(&last) = blocks.get(..whole as usize).and_then(<[u32]>::last)
+        {
+            keeper.loaded((BlockId(last), shelf.generations.get(BlockId(last))), origin);
+        }
+    }
+
     pub fn handed_off(&self, engine: &EngineId, to: &Consumer, address: Address) {
         if let Some(engine) = self.engines.lock().get_mut(engine) {
             engine.partners.add_rank(to, address);
         }
     }
 
-    /// Answers a peer's lookup.
-    pub async fn answer(&self, query: Query) -> Option<Match> {
-        let is_here = |shelves: &Vec<Arc<Shelf>>| {
-            let named = query.engine.as_ref().map(|_| query.ranks);
-            let wanted = shelves.first().map(|shelf| named.unwrap_or(shelf.who.num_ranks));
-            wanted == Some(shelves.len() as u32)
-        };
-        let mut engines = match &query.engine {
-            Some(engine) => vec![self.of(engine)],
-            None => self.all(),
-        };
-        engines.retain(is_here);
-        let chain = query.chain;
-        let tokens = chain.tokens();
-        let matched = move |shelves: Vec<Arc<Shelf>>| {
-            let tokens = shelves.iter().map(|shelf| shelf.find(&chain).tokens).min()?;
-            Some(Match {
-                engine: shelves[0].who.engine.clone(),
-                ranks: shelves.len() as u32,
-                tokens,
+    /// The addresses of all engines' partners.
+    pub fn all_partners(&self) -> BTreeSet<Address> {
+        let sources: Vec<_> =
+            self.engines.lock().values().flat_map(|one| one.partners.sources()).collect();
+        sources.iter().flat_map(reuse::Source::addresses).cloned().collect()
+    }
+
+    /// Whether any engine that a query is about may share its prompt up to this key.
+    pub fn may_reach(&self, query: &Query, key: Key) -> bool {
+        let mut asked = self.all().into_iter().flatten();
+        asked.any(|shelf| query.engines.include(&shelf.who.engine) && shelf.index.read().knows(key))
+    }
+
+    /// How much of a chain all ranks here share, for each engine that a query is about.
+    pub fn holdings(&self, query: &Query) -> Vec<Holding> {
+        let holding = |shelves: Vec<Arc<Shelf>>| {
+            let who =
+                &shelves.first().filter(|first| query.engines.include(&first.who.engine))?.who;
+            let found = shelves.iter().map(|shelf| shelf.find(&query.chain).tokens);
+            Some(Holding {
+                engine: who.engine.clone(),
+                num_ranks: who.num_ranks,
+                ranks: shelves.iter().map(|shelf| shelf.who.rank).collect(),
+                tokens: found.min().filter(|tokens| *tokens > Tokens(0))?,
             })
         };
-        let best = || engines.into_iter().filter_map(matched).max_by_key(|one| one.tokens);
-        for_prompt(tokens, best).await.ok()?.filter(|best| best.tokens > Tokens(0))
+        self.all().into_iter().filter_map(holding).collect()
     }
 
     /// Finds, on each rank of its engine, the prefix that a peer wants to fetch.
-    pub async fn find(
-        &self,
-        open: &Open,
-        chain: Arc<Chain>,
-    ) -> Result<Vec<(Arc<Shelf>, Prefix)>, Failure> {
+    pub async fn find(&self, open: &Open, chain: Arc<Chain>) -> Result<Vec<Lender>, Failure> {
         let shelves = self.of(&open.key.engine);
-        let tokens = chain.tokens();
+        let (tokens, wanted) = (chain.tokens(), open.num_tokens);
         let find = move |shelf: Arc<Shelf>| {
-            let prefix = shelf.find(&chain);
-            (shelf, prefix)
+            let prefix = Some(shelf.find(&chain)).filter(|prefix| prefix.tokens >= wanted)?;
+            Some(Box::new(move || shelf.lending(prefix, wanted)) as Lender)
         };
-        let found: Vec<_> = for_prompt(tokens, || shelves.into_iter().map(find).collect()).await?;
-        let is_whole = found.iter().all(|(_, prefix)| prefix.tokens >= open.num_tokens);
-        match is_whole && !found.is_empty() && found.len() == open.ranks as usize {
-            true => Ok(found),
-            false => Err(Reason::Evicted.because("the source no longer shares all of the prefix")),
-        }
+        let found: Option<Vec<_>> =
+            for_prompt(tokens, || shelves.into_iter().map(find).collect()).await?;
+        found
+            .filter(|found| !found.is_empty() && found.len() == open.ranks as usize)
+            .ok_or_else(|| Reason::Evicted.because("the source no longer shares all of the prefix"))
     }
 
     /// The shared blocks of all ranks that have not been evicted.

@@ -10,7 +10,8 @@ use tokio::{net::TcpStream, runtime::Handle, sync::mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    gauges,
+    fleet, gauges,
+    keeping::{self, HandingOn},
     metrics::METRICS,
     producer::{Caller, Inbound},
     rank::{AttachError, Attachment, Brought, Outbox, Ranks},
@@ -20,9 +21,10 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
+    cache::{Bequest, Settlement, Taken},
     events::Relays,
     handoff::{Address, Device, Digest, EngineId, Failure, Release, Ticket},
-    reuse::{Match, Query},
+    reuse::{Engines, Match, Query},
     session::{Envelope, Greeting, Reply, Request, SlotTable, ToConsumer, TransferError},
     transport::{AgentView, Description, StartError, StreamServer, Transport, Unavailable},
     wire::{self, pb},
@@ -31,6 +33,7 @@ use crate::{
 pub struct Node {
     services: Arc<Services>,
     ranks: Arc<Ranks>,
+    handing_on: Arc<HandingOn>,
     watchdog: Watchdog,
 }
 
@@ -50,7 +53,7 @@ impl Node {
     ) -> Result<Arc<Self>, StartError> {
         let watchdog = Watchdog::new(settings.stall());
         let services = Arc::new(Services::new(settings, control, data, preferred)?);
-        Ok(Arc::new(Self { services, ranks: Arc::default(), watchdog }))
+        Ok(Arc::new(Self { services, ranks: Arc::default(), handing_on: Arc::default(), watchdog }))
     }
 
     /// Runs the timers, for ever.
@@ -58,7 +61,9 @@ impl Node {
         let producer = self.services.clone();
         let consumer = self.services.clone();
         let lookups = self.services.clone();
+        let fleet = self.services.clone();
         let timers = [
+            tokio::spawn(async move { fleet::follow(&fleet).await }),
             tokio::spawn(async move { producer.producer.run().await }),
             tokio::spawn(async move { consumer.consumer.run().await }),
             tokio::spawn(async move { lookups.lookups.run().await }),
@@ -98,18 +103,27 @@ impl Node {
     }
 
     /// Begins to drain once offers have paused for `grace`. Returns how many leases, loads and
-    /// requests are then left.
+    /// requests are then left, and one more until the cache has been handed on.
     pub async fn drain(&self, grace: Duration) -> usize {
         self.services.drain.begin_after(grace).await;
-        self.ranks.work() + self.ranks.requests_left()
+        self.handing_on.start(&self.services);
+        let work = self.ranks.work() + self.ranks.requests_left();
+        work + usize::from(!self.handing_on.is_done(&self.services))
     }
 
-    /// Refuses new leases from now on, and returns once no lease or load is left.
+    /// Refuses new leases from now on, and returns once no lease or load is left, and the cache has
+    /// been handed on.
     pub async fn drain_to_exit(&self) {
         self.services.drain.begin_to_exit();
-        while self.ranks.work() > 0 {
+        let loans = || self.services.cache.as_ref().map_or(0, |cache| cache.loans());
+        while self.ranks.work() > 0 || !self.handing_on.is_done(&self.services) || loans() > 0 {
+            self.handing_on.start(&self.services);
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
+    }
+
+    pub fn clear_cache(&self) -> pb::Cleared {
+        self.services.clear_cache(None)
     }
 
     pub async fn attach(
@@ -154,9 +168,25 @@ impl Node {
         self.services.producer.request(request)
     }
 
-    /// A sidecar that drains shares nothing, so that no new fetch holds up its end.
-    pub async fn serve_query(&self, query: Query) -> Option<Match> {
-        if self.is_ready() { self.services.producer.query(query).await } else { None }
+    /// The engines of a sidecar that drains share nothing, so that no new fetch holds up their end.
+    /// What it keeps is on offer until peers have it and only its exit is left.
+    pub async fn serve_query(&self, mut query: Query) -> Match {
+        if !self.is_ready() {
+            query.engines = Engines::Named(Vec::new());
+        }
+        let mut answer = self.services.producer.query(query).await;
+        if self.services.drain.is_exiting() && self.handing_on.is_done(&self.services) {
+            answer.holdings.clear();
+        }
+        answer
+    }
+
+    pub async fn serve_bequest(&self, bequest: Bequest) -> Taken {
+        keeping::take_bequest(&self.services, bequest).await
+    }
+
+    pub async fn serve_settlement(&self, settlement: Settlement) -> Taken {
+        keeping::take_settlement(&self.services, settlement).await
     }
 
     /// With an `engine`, the answer describes its ranks.
@@ -218,6 +248,8 @@ impl Node {
             relays: services.relays.status().into_iter().map(Into::into).collect(),
             bypasses: services.bypasses.load(Ordering::Relaxed),
             peers: services.consumer.peer_status(),
+            cache: Some(services.cache.as_ref().map(|cache| cache.status()).unwrap_or_default()),
+            reuse_from: fleet::status(services),
             recent,
             slow,
             ..self.describe_transports().into()

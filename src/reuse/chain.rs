@@ -105,6 +105,8 @@ pub struct Chain {
 }
 
 impl Chain {
+    pub(super) const EMPTY: Self = Self { grain: LINK_TOKENS, keys: Vec::new() };
+
     /// A prompt that would have too many keys gets a coarser grain.
     pub(super) fn of(identity: IdentityId, prompt: &Prompt, grain: u32) -> Self {
         let is_long = (prompt.tokens().0 / grain) as usize > MAX_KEYS;
@@ -124,6 +126,17 @@ impl Chain {
 
     pub fn keys(&self) -> &[Key] {
         &self.keys
+    }
+
+    /// The key of its first `tokens`, which must be whole links, if it has so many.
+    pub fn key_of(&self, tokens: Tokens) -> Option<Key> {
+        self.keys.get((tokens.0 / self.grain).checked_sub(1)? as usize).copied()
+    }
+
+    /// Its keys at a coarser grain, or `None` for a finer one.
+    pub fn keys_at(&self, grain: u32) -> Option<Vec<Key>> {
+        let step = (grain >= self.grain).then(|| (grain / self.grain) as usize)?;
+        Some(self.keys.iter().skip(step - 1).step_by(step).copied().collect())
     }
 
     pub fn tokens(&self) -> Tokens {

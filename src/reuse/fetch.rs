@@ -33,7 +33,6 @@ pub struct Round {
     pub source: Source,
     pub cached: Tokens,
     pub tokens: Tokens,
-    place: usize,
     began: Instant,
     /// The sidecar for which it was given up, and why.
     given_up: Option<(Address, Failure)>,
@@ -79,7 +78,7 @@ impl Fetch {
         (self.rounds_left > 0).then(|| self.lookup.clone())
     }
 
-    /// Returns the round to run with the time of its first review, unless the fetch is over.
+    /// Returns the round to run, if there is one, with the time of its first review.
     pub fn found(
         &mut self,
         now: Instant,
@@ -87,13 +86,19 @@ impl Fetch {
         found: Found,
     ) -> Option<(Round, Instant)> {
         self.passed_over = found.failure.or(self.passed_over.take());
-        let Hit { source, tokens, place } = found.hit.filter(|hit| hit.tokens > self.valid)?;
+        let Some(Hit { source, tokens }) = found.hit.filter(|hit| hit.tokens > self.valid) else {
+            // What was named may have moved to another sidecar since the lookup that named it.
+            if !self.lookup.widen(lookups) {
+                self.rounds_left = 0;
+            }
+            return None;
+        };
         self.rounds_left = self.rounds_left.checked_sub(1)?;
         for address in source.addresses() {
             // Another fetch may have begun a try since the lookup, and a second one does no harm.
             lookups.barren.begin_try(now, address).ok();
         }
-        let round = Round { source, cached: self.valid, tokens, place, began: now, given_up: None };
+        let round = Round { source, cached: self.valid, tokens, began: now, given_up: None };
         self.longest = self.longest.max(tokens);
         // This is all that is sure if the round gives no outcome.
         self.valid = self.lookup.shape.layout.untouched(self.valid);
@@ -137,8 +142,9 @@ impl Fetch {
             _ => {}
         }
         if failure.reason != Reason::Evicted {
-            self.lookup.sources.remove(round.place);
+            self.lookup.exclude(round.source);
         }
+        self.lookup.widen(lookups);
         self.cut = Some(failure);
     }
 

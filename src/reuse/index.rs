@@ -24,6 +24,15 @@ pub type Shared = (BlockId, Generation);
 /// The entries that a share makes in each group, ready to be inserted.
 pub struct Share(pub(super) Vec<Vec<(BlockId, Entry)>>);
 
+impl Share {
+    /// The key of the tokens before its blocks, and the keys of those.
+    pub fn keys(&self) -> (Option<Key>, Vec<Key>) {
+        let entries = || self.0.iter().take(1).flatten().map(|(_, entry)| entry);
+        let keys = entries().flat_map(|entry| &entry.keys).copied().collect();
+        (entries().next().and_then(|first| first.parent), keys)
+    }
+}
+
 pub(super) struct Entry {
     pub generation: Generation,
     /// The key of all the tokens before the block.
@@ -41,6 +50,7 @@ struct Group {
 }
 
 pub struct Index {
+    shape: Shape,
     groups: Vec<Group>,
 }
 
@@ -73,7 +83,7 @@ impl Index {
             entries: HashMap::new(),
             holders: HashMap::new(),
         });
-        Self { groups: groups.collect() }
+        Self { shape: shape.clone(), groups: groups.collect() }
     }
 
     pub fn insert(&mut self, share: Share) {
@@ -91,6 +101,37 @@ impl Index {
             prefix.lists.push((group.span, list));
         }
         prefix
+    }
+
+    /// Whether a search may get as far as this key.
+    pub fn knows(&self, key: Key) -> bool {
+        self.groups.iter().any(|group| group.holders.contains_key(&key))
+    }
+
+    /// The blocks of a stretch of a prefix, up to the first that has been evicted, as if the stretch
+    /// were a prompt by itself. It must begin where a block of every group does.
+    pub fn stretch(&self, keys: &[Key], now: impl Fn(BlockId) -> Generation) -> Prefix {
+        let grain = self.shape.grain;
+        let of_group = |group: &Group| {
+            let ends = keys.chunks_exact((group.span / grain) as usize).filter_map(<[Key]>::last);
+            let blocks = ends.map_while(|key| group.holder(*key, &now));
+            (group.span, blocks.map(|(block, entry)| (block, entry.generation)).collect())
+        };
+        let lists: Vec<(u32, Vec<_>)> = self.groups.iter().map(of_group).collect();
+        let lengths = lists.iter().map(|(_, list)| list.len());
+        Prefix { tokens: self.shape.covered(Tokens(grain * keys.len() as u32), lengths), lists }
+    }
+
+    /// All keys of the prefix that ends in this one, unless some of it has been evicted.
+    pub fn keys_to(&self, last: Key, now: impl Fn(BlockId) -> Generation) -> Option<Vec<Key>> {
+        let (mut keys, mut next) = (Vec::new(), Some(last));
+        while let Some(key) = next {
+            let (_, entry) = self.groups.first()?.holder(key, &now)?;
+            keys.extend(entry.keys.iter().rev());
+            next = entry.parent;
+        }
+        keys.reverse();
+        Some(keys)
     }
 }
 

@@ -6,7 +6,9 @@
 
 mod census;
 mod chain;
+mod cover;
 mod fetch;
+mod fleet;
 mod index;
 mod lookups;
 mod partners;
@@ -20,10 +22,11 @@ mod timing;
 pub use census::Census;
 pub use chain::{Chain, Hasher, Key, MAX_KEYS, Prompt, PromptError};
 pub use fetch::{Fetch, Progress, Review, Round};
+pub use fleet::MAX_MEMBERS;
 pub use index::{Generation, Index, Prefix, Share, Shared};
-pub use lookups::{Action, Found, Hit, Lookup, LookupId, Lookups};
+pub use lookups::{Action, Found, Hit, Lookup, LookupId, Lookups, Own};
 pub use partners::Partners;
-pub use query::{Match, Query, Source};
+pub use query::{Engines, Holding, MAX_HELD_RANKS, MAX_SOURCES, Match, Query, Source};
 pub use questions::QuestionId;
 pub use shape::{Shape, Unshareable};
 pub use sharer::{ShareError, Sharer};

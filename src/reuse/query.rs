@@ -6,17 +6,19 @@ use serde_json::json;
 
 use super::chain::Chain;
 use crate::{
-    handoff::{Address, EngineId, Failure, Reason, Ticket, limits},
+    handoff::{Address, EngineId, Failure, Reason, SidecarId, Ticket, limits},
     layout::Tokens,
 };
 
-/// The most sources that one lookup asks.
-pub(super) const MAX_SOURCES: usize = 8;
+/// The most sources that one lookup names.
+pub const MAX_SOURCES: usize = 8;
+/// The most ranks that count in all the holdings of one answer.
+pub const MAX_HELD_RANKS: usize = 4 * limits::RANKS;
 
 /// An engine that may share a prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
-    /// `None` stands for any engine whose ranks are all on the one sidecar.
+    /// `None` stands for any engine on the one sidecar.
     pub engine: Option<EngineId>,
     /// Each sidecar, with the number of the engine's ranks that it serves.
     pub sidecars: Vec<(Address, u32)>,
@@ -59,23 +61,14 @@ impl Source {
         self.sidecars.iter().map(|(address, _)| address)
     }
 
-    /// The question for each of its sidecars.
-    pub(super) fn queries(&self, chain: &Arc<Chain>) -> impl Iterator<Item = (Address, Query)> {
-        let query = |ranks| Query { engine: self.engine.clone(), ranks, chain: chain.clone() };
-        self.sidecars.iter().map(move |(address, ranks)| (address.clone(), query(*ranks)))
-    }
-
-    /// What all its ranks share, given each sidecar's answer, and the source with its engine named.
-    pub(super) fn combine(&self, answers: Vec<Option<Match>>) -> Option<(Self, Tokens)> {
-        let answers: Vec<_> = answers.into_iter().collect::<Option<_>>()?;
-        let tokens = answers.iter().map(|answer| answer.tokens).min()?;
-        let mut named = self.clone();
-        if named.engine.is_none() {
-            let Match { engine, ranks, .. } = answers.into_iter().next()?;
-            named.engine = Some(engine);
-            named.sidecars.first_mut()?.1 = ranks;
-        }
-        Some((named, tokens))
+    /// Whether it is this engine, or any if none is given, at one of these addresses.
+    pub(super) fn overlaps<'a>(
+        &self,
+        engine: Option<&EngineId>,
+        addresses: impl IntoIterator<Item = &'a Address>,
+    ) -> bool {
+        engine.is_none_or(|engine| self.engine.as_ref() == Some(engine))
+            && addresses.into_iter().any(|address| self.addresses().any(|own| own == address))
     }
 }
 
@@ -85,20 +78,43 @@ impl From<&Ticket> for Source {
     }
 }
 
-/// Asks one sidecar how much of a prompt is shared there.
+/// Asks one sidecar how much of a prompt it keeps, and how much its engines share.
 #[derive(Clone, Debug)]
 pub struct Query {
-    /// As in [`Source`].
-    pub engine: Option<EngineId>,
-    /// How many of a named engine's ranks should be there.
-    pub ranks: u32,
+    pub engines: Engines,
     pub chain: Arc<Chain>,
 }
 
-/// What all of an engine's ranks on one sidecar share.
+/// The engines that a query is about.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Engines {
+    Named(Vec<EngineId>),
+    /// The exception is the asker, on its own sidecar. Elsewhere its id may be another engine's too.
+    AllBut(Option<EngineId>),
+}
+
+impl Engines {
+    pub fn include(&self, engine: &EngineId) -> bool {
+        match self {
+            Self::Named(named) => named.contains(engine),
+            Self::AllBut(asker) => asker.as_ref() != Some(engine),
+        }
+    }
+}
+
+/// One sidecar's answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Match {
+    pub sidecar: SidecarId,
+    pub holdings: Vec<Holding>,
+}
+
+/// How much of a prompt some of an engine's ranks have on one sidecar. For kept blocks, the engine is
+/// their holder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
     pub engine: EngineId,
-    pub ranks: u32,
+    pub num_ranks: u32,
+    pub ranks: Vec<u32>,
     pub tokens: Tokens,
 }

@@ -81,6 +81,11 @@ impl Questions {
         self.advance(now, &address);
     }
 
+    /// Where a question goes, for as long as its answer may come.
+    pub fn address(&self, id: QuestionId) -> Option<&Address> {
+        self.all.get(&id).map(|question| &question.address)
+    }
+
     pub fn answered(
         &mut self,
         now: Instant,

@@ -35,6 +35,11 @@ impl Rests {
         rest.map_or(Ok(()), |rest| Err(rest.failure.clone()))
     }
 
+    /// Why a sidecar last failed, unless it has worked since.
+    pub fn failure(&self, address: &Address) -> Option<&Failure> {
+        self.resting.get(address).map(|rest| &rest.failure)
+    }
+
     /// Uses a sidecar unless it is left alone, and returns which try this is since it last worked.
     pub fn begin_try(&mut self, now: Instant, address: &Address) -> Result<u32, Failure> {
         self.check(now, address)?;

@@ -48,6 +48,22 @@ impl Shape {
         Ok(Self { identity, layout, unit, grain })
     }
 
+    pub fn identity(&self) -> IdentityId {
+        self.identity
+    }
+
+    pub fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    pub fn unit(&self) -> u32 {
+        self.unit
+    }
+
+    pub fn grain(&self) -> u32 {
+        self.grain
+    }
+
     /// Rounds down to whole blocks.
     pub fn whole(&self, tokens: Tokens) -> Tokens {
         Tokens(tokens.0 - tokens.0 % self.unit)

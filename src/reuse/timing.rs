@@ -25,6 +25,10 @@ pub struct Timing {
     pub(super) first_barren_rest: Duration,
     /// Each try doubles a rest up to this, which is how long a mended source may go unused.
     pub(super) longest_rest: Duration,
+    /// How often a sidecar of `--reuse-from` is probed, so that no request has to find it silent.
+    pub(super) probe: Duration,
+    /// The same for one that has failed, which is how long it may go unused once it is back.
+    pub(super) probe_of_failed: Duration,
 }
 
 impl Timing {
@@ -37,6 +41,8 @@ impl Timing {
             first_silent_rest: Duration::from_millis(250),
             first_barren_rest: Duration::from_secs(2),
             longest_rest: Duration::from_secs(30),
+            probe: Duration::from_secs(1),
+            probe_of_failed: Duration::from_millis(250),
         }
     }
 

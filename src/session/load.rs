@@ -18,8 +18,9 @@ use super::{
     request::{LoadRequest, Report},
 };
 use crate::{
+    cache::MAX_POOLS,
     handoff::{self, Address, End, Failure, Reason},
-    layout::{Assignment, Plan, Share, Tokens},
+    layout::{Assignment, Incompatible, Plan, Share, Tokens},
 };
 
 /// A load for `status`.
@@ -217,7 +218,13 @@ impl Load {
         let is_guessed = self.guess.is_some()
             && self.guess == opened.roster.id()
             && opened.secret == self.request.secret;
-        opened.roster.0.truncate(self.request.ticket.sidecars[index].1 as usize);
+        let ticket = &self.request.ticket;
+        let is_kept = ticket.key.engine.is_cache();
+        opened.roster.0.truncate(if is_kept {
+            MAX_POOLS
+        } else {
+            ticket.sidecars[index].1 as usize
+        });
         self.parts[index].ready = opened.ready.clone();
         self.parts[index].opened = Some(opened);
         if self.parts.iter().any(|part| part.opened.is_none()) {
@@ -229,9 +236,12 @@ impl Load {
         }
         let all = self.parts.iter().flat_map(|part| &part.opened);
         let all: Vec<_> = all.map(|opened| (opened.secret, opened.roster.clone())).collect();
-        self.plan(&all, None)
-            .map(Accepted::Planned)
-            .map_err(|why| Reason::Incompatible.because(why))
+        self.plan(&all, None).map(Accepted::Planned).map_err(|why| match why.downcast_ref() {
+            Some(Incompatible::Missing(_)) if is_kept => {
+                Reason::Evicted.because("the source no longer keeps all shards of the prefix")
+            }
+            _ => Reason::Incompatible.because(why),
+        })
     }
 
     /// `sessions` are in the order of its parts.

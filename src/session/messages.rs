@@ -5,6 +5,7 @@ use std::{net::SocketAddr, ops::Range, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use crate::{
+    cache::{Bequest, Settlement, Taken},
     handoff::{
         Address, Device, EngineId, Failure, Identity, IdentityId, Key, Open, Release, SessionId,
         SidecarId, SlotId,
@@ -343,6 +344,16 @@ pub enum Request {
     Match(Query),
     /// Asks for an engine's roster. The driver answers this one too.
     Describe(EngineId),
+    /// These two are for the node's cache, which the driver gives them to.
+    HandOn(Arc<Bequest>),
+    Settle(Arc<Settlement>),
+}
+
+impl Request {
+    /// Whether a lease would last too long, or too short, if this were lost.
+    pub(super) fn is_about_a_lease(&self) -> bool {
+        matches!(self, Self::Renew(_) | Self::Release { .. })
+    }
 }
 
 /// The answer to a [`Request`].
@@ -352,6 +363,7 @@ pub enum Reply {
     Renewed(Duration),
     Matched(Match),
     Described(Roster),
-    /// The ticket is spent, or nothing is shared.
+    Taken(Taken),
+    /// The ticket is spent, or the answer cannot be right.
     Nothing,
 }

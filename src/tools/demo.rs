@@ -1,15 +1,17 @@
-//! `kvferry demo`: one handoff that works, a prefix that is reused, and a handoff that breaks halfway.
+//! `kvferry demo`: one handoff that works, a prefix that is reused, a handoff that breaks halfway, and
+//! an engine whose cache outlives it.
 
 use std::io::{self, Write};
 
 use anyhow::{Context, ensure};
 
-use super::rig::{EngineSpec, Handle, Loaded, Prompts, SidecarSpec, Worker, show_size};
+use super::rig::{EngineSpec, Handle, Loaded, Prompts, SidecarSpec, Worker, crash, show_size};
 use crate::client::{Dense, Order, PoolKind};
 
 const TOKENS: u32 = 2048;
 const HALF: u32 = TOKENS / 2;
 const BLOCK_TOKENS: u32 = 16;
+const CACHE_BYTES: u64 = 160 << 20;
 /// Llama-3 8B in bfloat16.
 const POOL: Dense = Dense {
     layers: 32,
@@ -46,8 +48,9 @@ pub async fn run(Args { device }: Args) -> anyhow::Result<()> {
         say!("{}", super::nixl_exposure("loopback"));
     }
     let transport = if why_no_nixl.is_some() { "tcp" } else { "nixl" };
-    let sidecar = SidecarSpec { transport: transport.into(), staging_bytes: None };
-    let engine = Some(EngineSpec { device, dense: POOL, requests: 1, reuse: true });
+    let sidecar = SidecarSpec { transport: transport.into(), staging_bytes: None, cache_bytes: 0 };
+    let spec = EngineSpec { device, dense: POOL, requests: 1, reuse: true };
+    let engine = Some(spec);
     let (producer, consumer) = tokio::try_join!(
         prefill.start(sidecar.clone(), engine, None),
         decode.start(sidecar, None, engine)
@@ -95,8 +98,23 @@ pub async fn run(Args { device }: Args) -> anyhow::Result<()> {
     say!("   outcome    {status}, reason {reason}");
     say!("   intact     the first {valid} tokens: all {bytes} bytes checked and right");
     say!("   to redo    only the other {} tokens", TOKENS - valid);
-
     drop(decode);
+
+    say!("\n4. An engine computes {HALF} tokens beside a sidecar with a cache, and is killed.");
+    let keeping = SidecarSpec {
+        transport: "tcp".into(),
+        staging_bytes: Some(64 << 20),
+        cache_bytes: CACHE_BYTES,
+    };
+    let successor = EngineSpec { dense: Dense { tp_size: 2, ..POOL }, ..spec };
+    let (fetch, bytes) = crash::outlive(&keeping, [spec, successor], history).await?;
+    let Loaded { time, status, valid_tokens: valid, failure, .. } = fetch;
+    ensure!(valid == HALF, "the fetch ended as {status} with {valid} valid tokens ({failure:?})");
+    say!("   fault      SIGKILL, and a successor that has two ranks where it had one");
+    say!("   time       {:.1} ms, from the sidecar's own memory", time.as_secs_f64() * 1e3);
+    say!("   outcome    {status} {valid} tokens: all {bytes} bytes checked and right");
+    say!("   to redo    nothing");
+
     say!("\nEverything has been stopped. Next, `kvferry bench` measures this machine or a link.");
     Ok(())
 }

@@ -118,6 +118,8 @@ pub enum StartError {
     /// The transport that was asked for by name does not work here.
     #[error("--transport {mode} cannot work: {why}")]
     Unusable { mode: Mode, why: Unavailable },
+    #[error("cannot start the cache's threads: {0}")]
+    Cache(String),
     #[error(transparent)]
     Nics(#[from] UnknownNic),
 }

@@ -53,6 +53,49 @@ fn layer(layer: pb::Layer) -> Layer {
     }
 }
 
+/// [`layout`] reads it back as it is, apart from what it was made with.
+impl From<&Layout> for pb::Layout {
+    fn from(layout: &Layout) -> Self {
+        Self { layers: layout.layers(), groups: layout.groups().iter().map(Into::into).collect() }
+    }
+}
+
+impl From<&Group> for pb::Group {
+    fn from(group: &Group) -> Self {
+        let (kind, window_tokens) = match group.kind {
+            Kind::Full => (group::Kind::Full, 0),
+            Kind::Window(tokens) => (group::Kind::Window, tokens.0),
+            Kind::State => (group::Kind::State, 0),
+        };
+        let Dcp { size, rank, interleave } = group.dcp_in_tokens();
+        Self {
+            kind: kind.into(),
+            window_tokens,
+            num_blocks: group.num_blocks,
+            block_tokens: group.block_tokens,
+            heads: group.heads,
+            first_head: group.held.start,
+            local_heads: group.held.len() as u32,
+            dcp_size: size,
+            dcp_rank: rank,
+            dcp_interleave: interleave,
+            tokens_per_cell: group.tokens_per_cell,
+            format: group.format.clone(),
+            packing: group.packing.clone(),
+            layers: group.layers.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<&Layer> for pb::Layer {
+    fn from(Layer { id, parts }: &Layer) -> Self {
+        let part = |&Part { region, offset, bytes, block_stride, head_stride, token_stride }| {
+            pb::Part { region, offset, bytes, block_stride, head_stride, token_stride }
+        };
+        Self { index: id.index, cache: id.cache, parts: parts.iter().map(part).collect() }
+    }
+}
+
 pub fn blocks(
     layout: &Layout,
     lists: Vec<pb::Blocks>,

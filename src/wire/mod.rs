@@ -3,6 +3,7 @@
 //! Whatever a worker or a peer sends is validated here, once. Only [`pb`] and [`http2::Channel`] are
 //! part of the crate's API; the rest is the sidecar's insides.
 
+mod cache;
 mod codec;
 mod events;
 mod fields;
@@ -19,6 +20,8 @@ mod session;
 mod status;
 mod version;
 
+#[doc(hidden)]
+pub use cache::{bequest, settlement};
 #[doc(hidden)]
 pub use events::relay_config;
 #[doc(hidden)]

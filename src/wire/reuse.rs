@@ -8,9 +8,12 @@ use super::{
     version::{PEER_VERSION, check_version},
 };
 use crate::{
-    handoff::{EngineId, Failure, Reason, limits},
+    handoff::{EngineId, Failure, Reason, SidecarId, limits},
     layout::{BlockId, Tokens},
-    reuse::{Chain, Generation, Key, Match, Prompt, Query, Shared},
+    reuse::{
+        Chain, Engines, Generation, Holding, Key, MAX_HELD_RANKS, MAX_SOURCES, Match, Prompt,
+        Query, Shared,
+    },
 };
 
 pub fn prompt(prompt: Option<pb::Prompt>) -> Result<Prompt, Failure> {
@@ -45,35 +48,52 @@ pub(super) fn chain(chain: &pb::Chain) -> Result<Arc<Chain>, Failure> {
 
 impl From<&Query> for pb::MatchRequest {
     fn from(query: &Query) -> Self {
-        Self {
-            version: PEER_VERSION,
-            engine_id: query.engine.as_ref().map(EngineId::as_str).unwrap_or_default().into(),
-            ranks: query.ranks,
-            chain: Some((&*query.chain).into()),
-        }
+        let (engine_ids, all_engines) = match &query.engines {
+            Engines::Named(named) => (named.iter().map(|id| id.as_str().into()).collect(), false),
+            Engines::AllBut(_) => (Vec::new(), true),
+        };
+        Self { version: PEER_VERSION, engine_ids, all_engines, chain: Some((&*query.chain).into()) }
     }
 }
 
 pub fn query(request: pb::MatchRequest) -> Result<Query, Failure> {
     check_version(request.version)?;
-    let name = Some(request.engine_id.as_str()).filter(|name| !name.is_empty());
+    let named = request.engine_ids.iter().take(MAX_SOURCES).map(|name| EngineId::new(name));
+    let named = named.collect::<Result<_, _>>().map_err(malformed)?;
     Ok(Query {
-        engine: name.map(EngineId::new).transpose().map_err(malformed)?,
-        ranks: request.ranks,
+        engines: if request.all_engines { Engines::AllBut(None) } else { Engines::Named(named) },
         chain: chain(&request.chain.unwrap_or_default())?,
     })
 }
 
 impl From<Match> for pb::MatchReply {
-    fn from(Match { engine, ranks, tokens }: Match) -> Self {
-        Self { engine_id: engine.as_str().into(), ranks, tokens: tokens.0 }
+    fn from(Match { sidecar, holdings }: Match) -> Self {
+        let holding = |Holding { engine, num_ranks, ranks, tokens }| pb::match_reply::Holding {
+            engine_id: engine.as_str().into(),
+            num_ranks,
+            ranks,
+            tokens: tokens.0,
+        };
+        let holdings = holdings.into_iter().take(MAX_HELD_RANKS).map(holding).collect();
+        Self { sidecar: sidecar.0, holdings }
     }
 }
 
-/// An answer that cannot be right counts as a miss.
-pub fn matched(reply: pb::MatchReply, query: &Query) -> Option<Match> {
-    let pb::MatchReply { engine_id, ranks, tokens } = reply;
-    let fits = (1..=limits::RANKS).contains(&(ranks as usize)) && tokens <= query.chain.tokens().0;
-    let engine = EngineId::new(&engine_id).ok().filter(|_| fits)?;
-    Some(Match { engine, ranks, tokens: Tokens(tokens) })
+/// A holding that cannot be right is left out.
+pub fn matched(reply: pb::MatchReply, query: &Query) -> Match {
+    let holding = |pb::match_reply::Holding { engine_id, num_ranks, ranks, tokens }| {
+        let fits = (1..=num_ranks as usize).contains(&ranks.len())
+            && num_ranks as usize <= limits::RANKS
+            && ranks.iter().all(|rank| *rank < num_ranks)
+            && tokens <= query.chain.tokens().0;
+        let engine = EngineId::new(&engine_id).ok().filter(|_| fits)?;
+        Some(Holding { engine, num_ranks, ranks, tokens: Tokens(tokens) })
+    };
+    let mut ranks = 0;
+    let holdings = reply.holdings.into_iter().filter_map(holding).take_while(|holding| {
+        ranks += holding.ranks.len();
+        ranks <= MAX_HELD_RANKS
+    });
+    let holdings = holdings.collect();
+    Match { sidecar: SidecarId(reply.sidecar), holdings }
 }

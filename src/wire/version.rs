@@ -2,7 +2,7 @@
 
 use crate::handoff::{Failure, Reason};
 
-pub const PEER_VERSION: u32 = 3;
+pub const PEER_VERSION: u32 = 4;
 
 /// Refuses a consumer of another version.
 pub fn check_version(consumer: u32) -> Result<(), Failure> {

@@ -25,9 +25,9 @@ except BaseException:
 os._exit(0)
 """
 ROUTES = ["nixl-writes", "nixl-reads", "tcp"]
-#: Each route has a cluster where processes and hosts fail, one where only connections break, and
-#: one where one of two paths fails.
-MIXES = ["all", "breaks", "paths"]
+#: Each route has a cluster where processes and hosts fail, one where only connections break, one
+#: where one of two paths fails, and one with caches, where sidecars are drained and cleared too.
+MIXES = ["all", "breaks", "paths", "cache"]
 TIMED = {
     "kill sidecar": "from kill to outcome",
     "freeze sidecar": "from freeze to outcome, less --stall-timeout",
@@ -82,6 +82,9 @@ def show(route, report):
     if "bytes flipped" in counts:
         print(f"  bytes flipped: {counts['bytes flipped']}, noticed: {counts['damage noticed']}")
     print(f"  loads: {tally(counts, 'load ')}")
+    if "cache limit" in counts:
+        print(f"  fetches: {tally(counts, 'fetch ')}")
+        print(f"  the first sidecar's cache: {tally(counts, 'cache ')}")
     print(f"  leases: {tally(counts, 'lease ')}")
     print(f"  loads between the other nodes during timed faults: {tally(counts, 'bystander ')}")
     print(f"  tokens checked: {counts['tokens checked']}")

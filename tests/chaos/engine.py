@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -58,7 +58,7 @@ def _blocks(tokens):
 class Shard:
     """One rank, with its pool."""
 
-    def __init__(self, socket, name, role, order, tp_rank, tp_size):
+    def __init__(self, socket, name, role, order, reuse, tp_rank, tp_size):
         layout = kvferry.Layout(LAYERS, HEADS, BLOCK, WORDS * 8, "raw", order, tp_rank, tp_size)
         self.rank = kvferry.attach(
             socket,
@@ -68,8 +68,10 @@ class Shard:
             layout=layout,
             num_blocks=NUM_BLOCKS,
             on_load_failure="recompute",
+            reuse=reuse,
             timeout=120,
         )
+        self.reuse = reuse
         self.layers = [self.rank.layer(index).view(np.uint64) for index in range(LAYERS)]
         self.heads = slice(tp_rank * HEADS // tp_size, (tp_rank + 1) * HEADS // tp_size)
         self.blank = POISON if role == "kv_producer" else CANARY
@@ -83,7 +85,13 @@ class Shard:
         self.check_blank(blocks, "a late write: a free block lost its canary")
         return blocks
 
+    def share(self, job, blocks):
+        if self.reuse:
+            self.rank.share(blocks, job.token_ids)
+
     def give_back(self, blocks):
+        if self.reuse:
+            self.rank.evict(blocks)
         for layer in self.layers:
             layer[blocks] = self.blank
         self.free.extend(blocks)
@@ -108,8 +116,9 @@ class Shard:
         what = f"{job} ended as {outcome}"
         valid = outcome.valid_tokens
         assert job.cached <= valid <= job.tokens, f"impossible valid_tokens: {what}"
-        assert (outcome.status == "loaded") == (valid == job.tokens), f"a wrong status: {what}"
-        assert (outcome.status == "recompute") == bool(outcome.reason), f"no named cause: {what}"
+        if outcome.status != "fetched":
+            assert (outcome.status == "loaded") == (valid == job.tokens), f"a wrong status: {what}"
+            assert (outcome.status == "recompute") == bool(outcome.reason), f"no cause: {what}"
         assert valid == job.cached or not job.must_fail, f"a foreign or spent ticket loaded: {what}"
         assert valid == job.cached or (outcome.transport and outcome.fabric), f"no route: {what}"
         part = slice(_blocks(valid))
@@ -128,9 +137,10 @@ class Shard:
 class Engine:
     """Does what the router's messages say. Each names a method."""
 
-    def __init__(self, pipe, socket, name, role, order, tp_size):
+    def __init__(self, pipe, socket, name, role, order, reuse, tp_size):
         self.pipe, self.lock = pipe, threading.RLock()
-        self.shards = [Shard(socket, name, role, order, n, tp_size) for n in range(tp_size)]
+        ranks = range(tp_size)
+        self.shards = [Shard(socket, name, role, order, reuse, n, tp_size) for n in ranks]
         self.producing = role == "kv_producer"
         self.timers, self.order = [], itertools.count()
 
@@ -176,6 +186,24 @@ class Engine:
             shard.rank.extend(job.id, blocks, ready)
         if ready < job.tokens:
             self.later(0.04, partial(self.prefill, shard, job, step + 1))
+        else:
+            shard.share(job, blocks)
+
+    def flash(self, job):
+        """Shares a prompt, and poisons it about when its sidecar is copying it."""
+        for shard in self.shards:
+            if len(shard.free) >= _blocks(job.tokens):
+                blocks = shard.take(job)
+                for index, layer in enumerate(shard.layers):
+                    layer[blocks] = shard.pages(job, index, slice(len(blocks)))
+                shard.share(job, blocks)
+                time.sleep(job.key % 2000 * 1e-6)
+                shard.give_back(shard.lent.pop(job.id))
+
+    def fetch(self, job):
+        for shard in self.shards:
+            future = shard.rank.fetch(job.id, shard.take(job), job.token_ids)
+            future.add_done_callback(partial(self.loaded, shard, job))
 
     def hold(self, job):
         for shard in self.shards:
@@ -185,7 +213,9 @@ class Engine:
         for shard in self.shards:
             blocks = shard.take(job)
             shard.cache(job, blocks[: _blocks(job.cached)])
-            future = shard.rank.load(job.id, job.ticket, blocks, job.token_ids, b"", job.cached)
+            # A spent ticket must bring nothing, so it is given nothing to fetch instead.
+            arguments = job.id, job.ticket, blocks, job.token_ids, b"", job.cached
+            future = shard.rank.load(*arguments, or_fetch=([], b""))
             future.add_done_callback(partial(self.loaded, shard, job))
 
     def loaded(self, shard, job, future):
@@ -195,6 +225,9 @@ class Engine:
             try:
                 blocks = shard.lent.pop(job.id)
                 shard.check(job, blocks, future.result())
+                if shard.reuse and not job.cached:
+                    shard.share(replace(job, tokens=future.result().valid_tokens), blocks)
+                    time.sleep(job.key % 2000 * 1e-6)
                 shard.give_back(blocks)
                 self.pipe.send(("outcome", job.id, future.result(), now))
             except Exception:

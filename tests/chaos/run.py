@@ -8,7 +8,9 @@ import json
 import os
 import random
 import signal
+import subprocess
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -16,7 +18,7 @@ from pathlib import Path
 
 from chaos import paths
 from chaos.traffic import EngineProcess, Traffic
-from harness import Sidecar, network
+from harness import BINARY, Sidecar, network
 from harness.routes import ROUTES
 
 # Unequal, so that a patient consumer's read can outlast an impatient producer's loan of a slot.
@@ -27,6 +29,8 @@ SHAPE = "tbf rate 40mbit burst 64k latency 200ms"
 BREAKS = ("reset connections", "silence connections")
 #: Where only connections break no load may fail, so no timeout may be near the links' queues.
 PATIENT_STALL, PATIENT_LEASE = 5.0, 30
+#: Room for some eight prompts, so that the cache evicts all the time.
+CACHE_SIZE = "6MiB"
 #: Its sidecar is never killed, so whatever leaks piles up there.
 SURVIVOR = 0
 CHECKPOINT_EVERY = 50
@@ -35,9 +39,13 @@ SPARE_DESCRIPTORS = 48
 
 
 class Node:
-    def __init__(self, host, folder, route, mix, stall, lease_seconds):
+    def __init__(self, host, hosts, folder, route, mix, stall, lease_seconds):
         self.host, self.index, self.stall = host, host.index, stall * STALL_FACTORS[host.index]
         flags = host.listening_on(paths.LINKS) if mix == "paths" else host.flags
+        self.has_cache = mix == "cache"
+        if self.has_cache:
+            others = [one.flags["listen"][0] for one in hosts]
+            flags |= {"cache_size": CACHE_SIZE, "reuse_from": others, "drain_timeout": "2s"}
         self.sidecar = Sidecar(
             folder,
             f"{route}-{host.index}",
@@ -55,7 +63,9 @@ class Node:
     def is_whole(self):
         pools = Path(f"/proc/{self.sidecar.pid}/maps").read_text().count("memfd:kvferry-pool")
         engines = (self.producer, self.consumer)
-        return all(one.attached for one in engines) and pools == sum(e.tp_size for e in engines)
+        # With reuse, a rank's generations are mapped as its pool is.
+        wanted = sum(one.tp_size for one in engines) * (1 + self.has_cache)
+        return all(one.attached for one in engines) and pools == wanted
 
     def footprint(self):
         process = Path(f"/proc/{self.sidecar.pid}")
@@ -74,14 +84,17 @@ class Run:
         links = [*paths.LINKS, "fabric"] if mix == "paths" else network.LINKS
         hosts = network.Network(len(STALL_FACTORS), SHAPE, links).hosts
         timeouts = (PATIENT_STALL, PATIENT_LEASE) if self.stays_open else (stall, 1)
-        self.nodes = [Node(host, folder, route, mix, *timeouts) for host in hosts]
+        self.nodes = [Node(host, hosts, folder, route, mix, *timeouts) for host in hosts]
         self.traffic = Traffic(self.nodes, ROUTES[route], random.Random(seed + 1), self.stays_open)
         self.paths = paths.Faults(self.nodes, self.traffic, route, SHAPE, self.rng)
         self.kinds, self.styles = list(BREAKS), ("timed", "brief", "double")
         if mix == "paths":
             # Two at once could leave no path between two nodes.
             self.kinds, self.styles = list(self.paths.kinds), ("brief",)
-        if mix == "all":
+        if mix == "cache":
+            self.kinds += ["drain sidecar", "clear cache"]
+            self.styles = ("brief", "double")
+        if mix in ("all", "cache"):
             self.kinds += ["kill sidecar", "freeze sidecar", "kill engine", "freeze engine"]
             self.kinds += ["partition", *["cut fabric"] * 2 * (route != "tcp")]
         self.faults, self.seconds, self.footprints = Counter(), defaultdict(list), []
@@ -103,6 +116,8 @@ class Run:
             "reset connections": (lambda: self.count(kind, node.host.reset(links)), None),
             "silence connections": (lambda: self.count(kind, node.host.silence(links)), None),
             "kill sidecar": (node.sidecar.kill, node.sidecar.start),
+            "drain sidecar": (node.sidecar.terminate, node.sidecar.start),
+            "clear cache": (lambda: self.clear(node), None),
             "freeze sidecar": (node.sidecar.freeze, node.sidecar.thaw),
             "partition": (lambda: node.host.cut(links), lambda: node.host.mend(links)),
             "cut fabric": (lambda: node.host.cut(links), lambda: node.host.mend(links)),
@@ -117,11 +132,18 @@ class Run:
         if end:
             end()
 
+    def clear(self, node):
+        """It does not wait, since another fault may have frozen or killed the sidecar."""
+        command = [BINARY, "cache", "clear", "--socket", node.sidecar.socket]
+        threading.Thread(
+            target=subprocess.run, args=[command], kwargs={"capture_output": True}
+        ).start()
+
     def count(self, kind, connections):
         self.traffic.counts[f"connections {kind.split()[0]}"] += connections
 
     def victim(self, kind):
-        spared = SURVIVOR if kind == "kill sidecar" else None
+        spared = SURVIVOR if kind in ("kill sidecar", "drain sidecar") else None
         return self.rng.choice([node for node in self.nodes if node.index != spared])
 
     def strike(self, kind, style):
@@ -238,6 +260,11 @@ class Run:
         for kind in BREAKS:
             hit = self.traffic.counts[f"connections {kind.split()[0]}"]
             assert hit or self.faults[kind] < 4, f"{kind} hit none; ss -K needs INET_DIAG_DESTROY"
+        if (survivor := self.nodes[SURVIVOR]).has_cache:
+            cache = survivor.sidecar.cache()
+            self.traffic.counts.update({f"cache {name}": count for name, count in cache.items()})
+            assert cache["bytes"] <= cache["limit"], cache
+            assert all(cache[f"{what}_blocks"] for what in ("hit", "evicted", "missed")), cache
         return {
             "seconds": time.monotonic() - start,
             "faults": self.faults,

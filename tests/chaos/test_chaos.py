@@ -20,3 +20,7 @@ def test_no_load_fails_while_only_connections_break():
 
 def test_no_load_fails_while_one_of_two_paths_is_dead_slow_flapping_or_corrupting():
     assert chaos("paths", 33) == 0
+
+
+def test_no_fault_makes_a_cache_give_a_wrong_byte():
+    assert chaos("cache", 72) == 0

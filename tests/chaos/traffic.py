@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
@@ -24,7 +24,7 @@ HANG_SECONDS = 90
 class EngineProcess:
     def __init__(self, node, role, order, tp_size):
         self.node, self.name, self.tp_size = node, f"{role}-{node.index}", tp_size
-        self._arguments = (node.sidecar.socket, self.name, role, order, tp_size)
+        self._arguments = (node.sidecar.socket, self.name, role, order, node.has_cache, tp_size)
         self.pipe = self.process = None
         self.attached, self.audited = False, None
 
@@ -88,6 +88,8 @@ class Traffic:
         self.flowing, self.violation, self.counts = False, None, Counter()
         #: Every request that has begun since somebody last cleared this.
         self.recent = []
+        #: The prompts that a cache may have.
+        self.shared = deque(maxlen=24 * nodes[0].has_cache)
         for one in self.engines:
             one.start()
         threading.Thread(target=self._run, daemon=True).start()
@@ -164,12 +166,16 @@ class Traffic:
         (request,) = (one for one in self.in_flight() if one.job.id == request_id)
         job, lane = request.job, request.lane
         request.outcomes.append((outcome, when))
-        self.counts[f"load {outcome.reason or outcome.status}"] += 1
+        is_fetch = outcome.status == "fetched"
+        end = outcome.reason or (
+            "miss" if is_fetch and not outcome.valid_tokens else outcome.status
+        )
+        self.counts[f"{'fetch' if is_fetch else 'load'} {end}"] += 1
         self.counts["tokens checked"] += outcome.valid_tokens
         self.counts["intact prefixes"] += job.cached < outcome.valid_tokens < job.tokens
         local = lane.producer.node is lane.consumer.node
         route = ("local", "memory") if local else self.route
-        if outcome.transport and (outcome.transport, outcome.fabric) != route:
+        if not is_fetch and outcome.transport and (outcome.transport, outcome.fabric) != route:
             self.violation = f"a load that should go by {route} ended as {outcome}"
         if self.paths_stay_open and request.plain and outcome.status != "loaded":
             self.violation = f"{job.id} failed although a path was open: {outcome}"
@@ -197,6 +203,9 @@ class Traffic:
             waits=self.paths_stay_open,
             cached=rng.choice([0, 0, 0, rng.randrange(tokens)]),
         )
+        if self.shared and rng.random() < 0.5:
+            return self._fetch(lane, replace(job, cached=0))
+        self.shared.append(job)
         producer.tell(rng.choice([0, 0, 0.03]), "offer", job)
         twist = rng.choice(["cancel", "release", "foreign", "hold", *[None] * 12])
         delay = 0.15 if twist == "hold" else rng.choice([0, 0.01])
@@ -212,6 +221,15 @@ class Traffic:
             consumer.tell(delay + rng.uniform(0, 0.2), "cancel", job)
         elif twist == "release":
             rng.choice([producer, consumer]).tell(rng.uniform(0, 0.2), "release", job)
+
+    def _fetch(self, lane, job):
+        """Fetches more or less of an earlier prompt, or one that is shared for a moment."""
+        if self.rng.random() < 0.5:
+            job = replace(job, key=self.rng.choice(self.shared).key)
+        else:
+            lane.producer.tell(0, "flash", job)
+        lane.request = Request(job, lane, time.monotonic(), False)
+        lane.consumer.tell(0.02, "fetch", job)
 
     def _load(self, lane, job, delay, plain):
         lane.request = Request(job, lane, time.monotonic() + delay, plain)

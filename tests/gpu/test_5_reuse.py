@@ -75,3 +75,16 @@ def test_no_other_prompts_byte_arrives_after_an_eviction_mid_fetch(rig, transpor
         outcome = wait_for(partial(fetch, spared), "a fetch to be frozen in its first quarter", 60)
         assert outcome.reason == "evicted", outcome
         assert spared * block_tokens <= outcome.valid_tokens < len(token_ids), outcome
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_prefix_is_kept_from_a_gpu_and_comes_back_exact_in_another_shape(rig, transport):
+    # Slots of 64 KiB make a block cross in several pieces.
+    far, near = rig.ends(transport, **PATIENT, cache_size="256MiB", staging_size="1MiB")
+    for theirs, ours in [(LONG, LONG), (SHORT, replace(SHORT, order="LBNHC", block_tokens=32))]:
+        source, token_ids = Engine(rig, far, "kv_producer", theirs, attach=rig.rank), prompt(1000)
+        source.keep(token_ids)
+        source.forget()
+        asker = Engine(rig, near, "kv_consumer", ours, attach=rig.rank)
+        assert asker.fetch(token_ids, [source.source]).valid_tokens == 992
+    rig.wait_idle()

@@ -4,6 +4,7 @@ The source is a process of its own, so that it never waits for the asker's inter
 """
 
 import contextlib
+import itertools
 import os
 import random
 import subprocess
@@ -44,11 +45,39 @@ def churn(source):
             source.lookup([0])
 
 
+def churn_cache(source):
+    """Has its cache drop the prompt and keep it again, and overwrites it while that copy runs."""
+    rank, blocks = source.rank, source.compute(PROMPT)
+    layers = [rank.layer(index) for index in range(SMALL.layers)]
+    right, rng = [layer[:].copy() for layer in layers], random.Random(0)
+    parent = os.getppid()
+    for turn in itertools.takewhile(lambda _: os.getppid() == parent, itertools.count()):
+        rank.evict(blocks)
+        for layer, pages in zip(layers, right, strict=True):
+            layer[:] = pages
+        rank.share(blocks, PROMPT)
+        # By its answer the sidecar has read the share, and its copy is about to begin.
+        source.lookup([0])
+        lost = blocks[rng.choice([0, rng.randrange(BLOCKS), BLOCKS]) :]
+        rank.evict(lost)
+        for layer in layers:
+            layer[lost] = FOREIGN
+        for _ in range(rng.choice([2, 5, 20])):
+            source.lookup([0])
+        rank.evict(blocks)
+        for layer in layers:
+            layer[:] = FOREIGN
+        rank.share(blocks, [turn] * len(PROMPT))
+        for _ in range(3):
+            source.lookup([0])
+
+
 @contextlib.contextmanager
-def churning(sidecar, module="harness.churn"):
+def churning(sidecar, module="harness.churn", how="churn"):
     """Yields the source. Running ``module`` calls `main`."""
     env = os.environ | {"PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'tests'}"}
-    with subprocess.Popen([sys.executable, "-m", module, sidecar.socket], env=env) as process:
+    command = [sys.executable, "-m", module, sidecar.socket, how]
+    with subprocess.Popen(command, env=env) as process:
         try:
             yield kvferry.new_source("churner", [sidecar.address])
             assert process.poll() is None
@@ -79,7 +108,8 @@ def main(cluster, **options):
     # It is killed in the end, and a rank needs no folder.
     os.rmdir(cluster.folder)
     sidecar = SimpleNamespace(socket=sys.argv[1])
-    churn(Engine(cluster, sidecar, num_blocks=BLOCKS, engine_id="churner", **options))
+    how = {"churn": churn, "churn_cache": churn_cache}[sys.argv[2]]
+    how(Engine(cluster, sidecar, num_blocks=BLOCKS, engine_id="churner", **options))
 
 
 if __name__ == "__main__":

@@ -59,22 +59,40 @@ class Engine:
     def blocks_for(self, token_ids):
         return scattered(self.num_blocks, -(-len(token_ids) // self.span), next(_ids))
 
-    def compute(self, token_ids, context=b"", blocks=None):
-        """Evicts some blocks, writes a prompt to them, and returns them."""
+    def compute(self, token_ids, context=b"", blocks=None, cached=0):
+        """Evicts some blocks, writes a prompt to them, and returns them. It skips ``cached``."""
         blocks = self.blocks_for(token_ids) if blocks is None else blocks
         padded = [*token_ids, *[0] * (len(blocks) * self.span - len(token_ids))]
         for rank in self.ranks if self.reuse else ():
-            rank.evict(blocks)
+            rank.evict(blocks[cached:])
         for layer, pages in self._pages(padded, context):
-            layer[blocks] = pages
+            layer[blocks[cached:]] = pages[cached:]
         return blocks
 
-    def serve(self, token_ids, context=b"", blocks=None):
+    def serve(self, token_ids, context=b"", blocks=None, cached=0):
         """Computes a prompt, and shares it."""
-        blocks = self.compute(token_ids, context, blocks)
+        blocks = self.compute(token_ids, context, blocks, cached)
         for rank in self.ranks:
             rank.share(blocks, token_ids, context)
         return blocks
+
+    def keep(self, token_ids, context=b"", blocks=None):
+        """Serves a prompt, and waits until its sidecars have done all that they will for that."""
+        blocks = self.serve(token_ids, context, blocks)
+        self.wait_kept()
+        return blocks
+
+    def wait_kept(self):
+        for rank in self.ranks:
+            # Its answer comes after the sidecar has read the rank's earlier messages.
+            rank.lookup([0]).result(30)
+            wait_for(lambda rank=rank: not rank.sidecar.cache()["waiting_blocks"], "the copies")
+
+    def forget(self):
+        """Evicts and overwrites every block."""
+        for rank in self.ranks:
+            rank.evict_all()
+        self.clear()
 
     def lookup(self, token_ids, sources=None, context=b""):
         return self.rank.lookup(token_ids, sources, context).result(30)

@@ -114,6 +114,9 @@ class Sidecar:
     def status(self):
         return kvferry.status(self.socket, timeout=30)
 
+    def cache(self):
+        return self.status()["cache"]
+
     def paths(self):
         """The paths to all its peers, by transport and address."""
         paths = (path for peer in self.status()["peers"] for path in peer["paths"])
@@ -145,6 +148,10 @@ class Sidecar:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
+
+    def terminate(self):
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.log()
 
     def restart(self):
         self.kill()

@@ -1,5 +1,7 @@
 //! The timers of lookups and rounds, on virtual time.
 
+mod fleet;
+
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -8,11 +10,11 @@ use std::{
 use bytes::Bytes;
 use kvferry::{
     client::{Dense, Order},
-    handoff::{Address, EngineId, Identity, Outcome, Reason, Status},
+    handoff::{Address, EngineId, Identity, Outcome, Reason, SidecarId, Status},
     layout::Tokens,
     reuse::{
-        Action, Fetch, Found, Lookup, Lookups, Match, Progress, Prompt, QuestionId, Review, Round,
-        Shape, Source, Timing,
+        Action, Fetch, Found, Holding, Lookup, Lookups, Match, Own, Progress, Prompt, QuestionId,
+        Review, Round, Shape, Source, Timing,
     },
     wire,
 };
@@ -24,6 +26,10 @@ const LONG: u32 = 128_000;
 
 fn address() -> Address {
     "127.0.0.1:1".parse().unwrap()
+}
+
+fn own() -> Own {
+    Own { sidecar: SidecarId(0), address: "127.0.0.1:2".parse().unwrap(), has_cache: false }
 }
 
 fn lookup(tokens: u32) -> Lookup {
@@ -41,7 +47,15 @@ fn lookup(tokens: u32) -> Lookup {
     let shape = Shape::new(identity.id(), layout).unwrap();
     let prompt = Prompt::new(vec![0; 8 * tokens as usize].into(), Bytes::new()).unwrap();
     let sources = vec![Source { engine: None, sidecars: vec![(address(), 1)] }];
-    Lookup { chain: Arc::new(shape.chain(&prompt)), shape, sources }
+    Lookup {
+        chain: Arc::new(shape.chain(&prompt)),
+        shape,
+        asker: EngineId::new("asker").unwrap(),
+        sources,
+        asks_neighbours: false,
+        asks_fleet: false,
+        excluded: Vec::new(),
+    }
 }
 
 /// A sidecar that asks one source.
@@ -54,7 +68,7 @@ struct Asker {
 
 impl Asker {
     fn new() -> Self {
-        let lookups = Lookups::new(Timing::new(TIMEOUT));
+        let lookups = Lookups::new(Timing::new(TIMEOUT), own());
         Self { now: Instant::now(), lookups, sent: Vec::new(), ended: Vec::new() }
     }
 
@@ -81,7 +95,9 @@ impl Asker {
     }
 
     fn answer_to(&mut self, id: QuestionId) {
-        let found = Match { engine: EngineId::new("e").unwrap(), ranks: 1, tokens: Tokens(SHORT) };
+        let engine = EngineId::new("e").unwrap();
+        let holding = Holding { engine, num_ranks: 1, ranks: vec![0], tokens: Tokens(SHORT) };
+        let found = Match { sidecar: SidecarId(1), holdings: vec![holding] };
         self.lookups.answered(self.now, id, Ok(Some(found)));
         self.pass(Duration::ZERO);
     }

@@ -7,7 +7,10 @@ mod hardware;
 mod route;
 mod world;
 
+use std::time::{Duration, Instant};
+
 use hardware::{GB, Hardware};
+use kvferry::cache::Pace;
 use route::Route;
 use world::World;
 
@@ -82,6 +85,38 @@ fn the_engine_loses_little_of_its_time_on_any_route() {
         let is_low =
             |(page, (part, _)): (&u64, (f64, f64))| part <= most[usize::from(*page >= 32 << 10)];
         assert!(PAGES.iter().zip(row).all(is_low), "{name}: {cells:?}");
+    }
+}
+
+/// Keeping copies by DMA, which takes no turn. So the engine loses at most the part of its memory's
+/// bandwidth that is read, and handoffs the part of the time for which the DMA engine is taken.
+#[test]
+fn keeping_without_a_pause_costs_the_engine_under_a_hundredth() {
+    const BATCH: u64 = 4 << 20;
+    let hardware = Hardware::BUSY;
+    println!("\n| Modelled keeping | GB/s | The engine's loss | DMA busy |");
+    for page in PAGES {
+        // Batched DMA is reported to move 7 GB/s in short stretches.
+        let rate = if page < 28 << 10 { 7.0 * GB } else { hardware.pcie_rate };
+        let took =
+            hardware.launch + (BATCH / page) as f64 * hardware.host_per_run + BATCH as f64 / rate;
+        let (start, mut batches) = (Instant::now(), 0.0);
+        let (mut pace, mut now) = (Pace::new(start), start);
+        while now - start < Duration::from_secs(1) {
+            let ended = now + Duration::from_secs_f64(took);
+            now = pace.copied(now, ended, BATCH).max(ended);
+            batches += 1.0;
+        }
+        let (kept, busy) = (batches * BATCH as f64, batches * took);
+        let loss = kept / hardware.copy_rate;
+        println!(
+            "| {} KiB | {:.1} | {:.2}% | {:.0}% |",
+            page >> 10,
+            kept / GB,
+            loss * 100.0,
+            busy * 100.0
+        );
+        assert!(loss < 0.01 && busy < 0.51 && kept > 3.0 * GB, "{page}: {kept} {busy}");
     }
 }
 

@@ -216,6 +216,8 @@ pub struct Rank {
     pub groups: Vec<pb::Group>,
     lists: Vec<Vec<u32>>,
     pub regions: Vec<Vec<u8>>,
+    /// Whether it lies in a kept pool, which names more blocks than it has.
+    is_moved: bool,
 }
 
 impl Rank {
@@ -283,9 +285,10 @@ impl Rank {
     pub fn layout(&self) -> Arc<Layout> {
         let layout =
             wire::layout(pb::Layout { layers: self.layers, groups: self.groups.clone() }).unwrap();
-        layout
-            .check_fits(&self.regions.iter().map(|r| r.len() as u64).collect::<Vec<_>>())
-            .unwrap();
+        if !self.is_moved {
+            let sizes: Vec<_> = self.regions.iter().map(|r| r.len() as u64).collect();
+            layout.check_fits(&sizes).unwrap();
+        }
         Arc::new(layout)
     }
 
@@ -296,6 +299,18 @@ impl Rank {
     pub fn blocks_ready(&self, layout: &Layout, ready: u32, tokens: u32) -> Blocks {
         let lists = self.lists.iter().map(|ids| pb::Blocks { ids: ids.clone() }).collect();
         wire::blocks(layout, lists, Tokens(ready), Tokens(tokens)).unwrap()
+    }
+
+    /// The same rank in another pool.
+    pub fn moved(&self, layout: pb::Layout, lists: Vec<Vec<u32>>, regions: Vec<Vec<u8>>) -> Self {
+        Self {
+            number: self.number,
+            layers: self.layers,
+            groups: layout.groups,
+            lists,
+            regions,
+            is_moved: true,
+        }
     }
 
     /// Every cell of the listed blocks.

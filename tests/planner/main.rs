@@ -2,6 +2,7 @@
 //! oracle that shares no code with it. A failure names its seed.
 
 mod checksum;
+mod compact;
 mod engine;
 mod kernel;
 mod overlap;

@@ -1,14 +1,33 @@
 """Dynamo's indexer behind the relay, with a test publisher for an engine."""
 
 import dataclasses
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from stage.indexer import Indexer
 from stage.manual import Shell
 
 import kvferry
 from harness import SMALL
-from harness.events import Publisher, relay_status, removed, stored
+from harness.events import Publisher, batch, relay_status, removed, stored
+from harness.fleet import keeping
+from harness.reuse import Engine
+
+
+def test_kept_blocks_match_as_host_memory_after_the_engine_has_removed_them(cluster, folder):
+    events = kvferry.Events(publish="tcp://127.0.0.1:5557", replay="tcp://127.0.0.1:5657")
+    engine, tokens = Engine(cluster, keeping(cluster), events=events), list(range(100))
+    with ExitStack() as own:
+        indexer = Indexer(Shell(own, folder, None, ""), SMALL.block_tokens)
+        hashes = list(range(1, 7))
+        engine.rank.publish_events(batch(stored(hashes, token_ids=tokens[:96])))
+        engine.rank.share(engine.compute(tokens), tokens, block_hashes=hashes)
+        engine.wait_kept()
+        relay_status(engine.sidecar, stored_blocks=6)
+        indexer.wait_tiers(tokens, gpu=96, cpu=96)
+        engine.rank.publish_events(batch(removed(hashes[2:])))
+        indexer.wait_tiers(tokens, gpu=32, cpu=96)
+        engine.rank.clear_cache()
+        indexer.wait_tiers(tokens, gpu=32, cpu=32)
 
 
 def test_dcp_events_match_at_the_advertised_block_size_through_a_restart(cluster, stack, folder):

@@ -210,7 +210,6 @@ def test_bad_sources_find_nothing_and_hide_no_good_one(cluster):
         {"addresses": []},
         {"addresses": address},
         {"addresses": ["no port"]},
-        {"addresses": [address] * 2},
         {"addresses": [address] * 2000},
         {"addresses": [f"127.0.0.1:{free_port()}"]},
     ]

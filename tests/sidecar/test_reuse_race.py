@@ -7,14 +7,28 @@ import os
 
 import pytest
 
-from harness.churn import churning, race
+from harness.churn import BLOCKS, churning, race
+from harness.fleet import room_for
 from harness.reuse import engines
 from harness.routes import ROUTES
+
+FETCHES = int(os.environ.get("TEST_KVFERRY_FETCHES", 500))
 
 
 @pytest.mark.parametrize("route", ["local", *ROUTES])
 def test_a_source_that_evicts_and_overwrites_as_fast_as_it_can(cluster, route):
     idle, asker = engines(cluster, route)
     with churning(idle.sidecar) as source:
-        race(asker, source, int(os.environ.get("TEST_KVFERRY_FETCHES", 500)))
+        race(asker, source, FETCHES)
     cluster.wait_idle()
+
+
+@pytest.mark.parametrize("route", ["local", *ROUTES])
+def test_a_cache_that_keeps_from_such_a_source_and_evicts_as_fast(cluster, route):
+    idle, asker = engines(cluster, route, cache_size=room_for(BLOCKS + 4))
+    with churning(idle.sidecar, how="churn_cache") as source:
+        race(asker, source, FETCHES)
+    cluster.wait_idle()
+    cache = idle.sidecar.cache()
+    print(cache)
+    assert all(cache[f"{what}_blocks"] for what in ("hit", "evicted", "missed")), cache

@@ -354,7 +354,9 @@ impl World {
             .insert(id, Load { request, ids, is_fetch: chain.is_some(), began: self.clock.now });
         let mut request =
             LoadRequest { cached: Tokens(cached), chain, ..self.request(at, rank, prompt) };
-        source.into_iter().for_each(|source| request.ticket.sidecars = source.sidecars);
+        if let Some(Source { engine: Some(engine), sidecars }) = source {
+            (request.ticket.key.engine, request.ticket.sidecars) = (engine, sidecars);
+        }
         self.clock.log(|| format!("consumer {at} begins {id:?} of {prompt:?}"));
         self.drive_consumer(at, |machine, now| machine.load(now, id, request));
     }

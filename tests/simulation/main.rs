@@ -3,6 +3,7 @@
 //! A seed decides the engines' shapes, the transports, the requests, the faults and the delay of every
 //! message. `SIMULATION_SEEDS=N` runs the first N, and `SIMULATION_SEED=S` replays one with a trace.
 
+mod cache;
 mod clock;
 mod consumer;
 mod net;
@@ -19,7 +20,7 @@ use net::Break;
 use world::{Weather, World};
 
 /// A run in which one of these never happens proves less than it seems to.
-const MUST_BE_SEEN: [&str; 39] = [
+const MUST_BE_SEEN: [&str; 45] = [
     "load: loaded",
     "load: streamed",
     "load: pulled",
@@ -41,6 +42,12 @@ const MUST_BE_SEEN: [&str; 39] = [
     "fetch: caught by the second look",
     "fetch: given up",
     "fetch: went on in another round",
+    "cache: kept",
+    "cache: caught by the second look",
+    "cache: evicted",
+    "cache: pinned against an eviction",
+    "cache: read",
+    "cache: cleared under a fetch",
     "lookup: went without a source",
     "lease: loaded",
     "lease: released",

@@ -89,6 +89,10 @@ impl Pool {
         self.group().block_tokens
     }
 
+    pub fn num_ranks(&self) -> u32 {
+        HEADS / self.group().held.len() as u32
+    }
+
     /// The cached tokens that no load may write: all, but for those of a partly cached opaque page.
     pub fn spared(&self, cached: u32) -> u32 {
         if self.group().packing.is_empty() { cached } else { cached - cached % self.block_tokens() }

@@ -25,6 +25,7 @@ use kvferry::{
 };
 
 use crate::{
+    cache::Cache,
     clock::{Clock, TTL, timeouts},
     net::{self, Break, LinkId},
     pool::{Pool, Prompt},
@@ -64,6 +65,7 @@ pub struct Producer {
     pub sources: BTreeMap<u32, Arc<Source>>,
     pub shelves: BTreeMap<u32, Shelf>,
     pub loans: BTreeMap<LeaseId, Loan>,
+    pub cache: Cache,
     pub slots: Slots<TransferId>,
     pub transfers: BTreeMap<TransferId, Sending>,
     /// The inboxes that their consumers have vouched for.
@@ -79,6 +81,7 @@ pub struct Producer {
 /// What stays the same when a producer's sidecar restarts.
 #[derive(Clone, Copy)]
 pub struct Setup {
+    pub cache_bytes: Option<u64>,
     pub addresses: usize,
     /// Whether pulls go as they do into a GPU's slots.
     pub stages_first: bool,
@@ -136,6 +139,7 @@ impl Producer {
             sources: pools.iter().map(|(rank, pool)| (*rank, attach(clock, *rank, pool))).collect(),
             shelves: pools.iter().map(|(rank, pool)| (*rank, Shelf::new(pool))).collect(),
             loans: BTreeMap::new(),
+            cache: Cache::new(setup.cache_bytes.unwrap_or(0), clock.instant(0)),
             pools,
             slots: Slots::new(clock.draw(2..9) as u32),
             transfers: BTreeMap::new(),
@@ -156,7 +160,9 @@ impl Producer {
     fn wake(&mut self, _: Instant) {}
 
     pub fn has_lease(&self, grant: &Grant) -> bool {
-        self.leases.contains_key(&grant.lease) || self.loans.contains_key(&grant.lease)
+        self.leases.contains_key(&grant.lease)
+            || self.loans.contains_key(&grant.lease)
+            || self.cache.has_lent(grant.lease)
     }
 
     pub fn gather(
@@ -167,6 +173,10 @@ impl Producer {
     ) -> Result<Vec<u8>, Failure> {
         if self.loans.contains_key(&grant.lease) {
             return self.gather_shared(clock, grant, range);
+        }
+        if self.cache.has_lent(grant.lease) {
+            clock.note("cache: read");
+            return Ok(self.cache.gather(grant, range));
         }
         let lease = self.leases.get(&grant.lease).expect("an ended lease is read");
         if lease.ready < lease.prompt.tokens {
@@ -182,6 +192,7 @@ impl Producer {
         assert_eq!(self.machine.session_count(), 0, "a session is left");
         assert!(self.machine.deadline().is_none() && self.transfers.is_empty());
         self.slots.check_idle();
+        self.cache.check_idle();
         assert!(self.pools.values().all(Pool::is_all_free));
     }
 
@@ -275,7 +286,13 @@ impl World {
                     self.clock.log(|| format!("producer {at} ends {lease:?}: {cause}"));
                     producer.end_lease(&mut self.clock, lease, cause);
                 }
+                Action::Find(session, open, chain) if open.key.engine.is_cache() => {
+                    self.find_kept(at, session, open, chain)
+                }
                 Action::Find(session, open, chain) => self.find(at, session, open, chain),
+                Action::Recall(lease) if producer.cache.has_lent(lease) => {
+                    producer.cache.recall(lease)
+                }
                 Action::Recall(lease) => {
                     producer.loans.remove(&lease).expect("a loan is recalled twice");
                 }
@@ -376,7 +393,8 @@ impl World {
     pub fn reattach(&mut self, at: usize, rank: u32) {
         self.drive_producer(at, |Producer { machine, loans, .. }, now| {
             machine.table(now).detach(now, &engine(), rank);
-            machine.withdraw(now, |id| loans[&id].rank == rank);
+            machine
+                .withdraw(now, "detached", |id| loans.get(&id).is_some_and(|one| one.rank == rank));
         });
         let source = attach(&mut self.clock, rank, &self.producers[at].pools[&rank]);
         self.producers[at].sources.insert(rank, source);

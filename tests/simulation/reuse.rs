@@ -9,14 +9,14 @@ use std::{
 
 use bytes::Bytes;
 use kvferry::{
-    handoff::{Failure, LeaseId, Open, Reason, SessionId, SidecarId},
+    handoff::{EngineId, Failure, LeaseId, Open, Reason, SessionId, SidecarId},
     layout::{BlockId, Tokens},
     reuse::{
-        self, Action, Chain, Fetch, Found, Generation, Index, Lookup, LookupId, Lookups, Match,
-        Prefix, Query, QuestionId, Review, Round, Shape, Sharer, Source, Timing,
+        self, Action, Chain, Fetch, Found, Generation, Holding, Index, Lookup, LookupId, Lookups,
+        Match, Own, Prefix, Query, QuestionId, Review, Round, Shape, Sharer, Source, Timing,
     },
     session::{
-        Reply,
+        self, Reply,
         consumer::{JobId, LoadId, Report},
         producer::Grant,
     },
@@ -33,7 +33,7 @@ use crate::{
 
 /// One rank's side of reuse.
 pub struct Shelf {
-    index: Index,
+    pub index: Index,
     generations: BTreeMap<u32, u64>,
     /// The blocks that hold each shared text, recorded apart from the index.
     pub held: BTreeMap<u8, Vec<u32>>,
@@ -69,8 +69,9 @@ impl Asker {
     pub fn new(sidecar: SidecarId) -> Self {
         let is_patient = sidecar.0.is_multiple_of(2);
         let timeout = if is_patient { 10 * STALL } else { 3 * PATIENCE };
+        let own = Own { sidecar, address: "127.0.0.1:2".parse().unwrap(), has_cache: false };
         Self {
-            lookups: Lookups::new(Timing::new(Duration::from_millis(timeout))),
+            lookups: Lookups::new(Timing::new(Duration::from_millis(timeout)), own),
             is_patient,
             questions: BTreeMap::new(),
             asking: BTreeMap::new(),
@@ -88,11 +89,11 @@ impl Asker {
     }
 }
 
-fn shape(pool: &Pool) -> Shape {
+pub fn shape(pool: &Pool) -> Shape {
     Shape::new(producer::identity().id(), pool.layout.clone()).unwrap()
 }
 
-fn token_ids(prompt: Prompt) -> reuse::Prompt {
+pub fn token_ids(prompt: Prompt) -> reuse::Prompt {
     let ids = (0..prompt.tokens).map(|token| u64::from(prompt.text) << 32 | u64::from(token));
     reuse::Prompt::new(ids.flat_map(u64::to_le_bytes).collect(), Bytes::new()).unwrap()
 }
@@ -106,7 +107,7 @@ impl Shelf {
         }
     }
 
-    fn generation(&self, block: BlockId) -> Generation {
+    pub fn generation(&self, block: BlockId) -> Generation {
         Generation(self.generations.get(&block.0).copied().unwrap_or(0))
     }
 
@@ -139,8 +140,16 @@ impl Producer {
 
     pub fn answer(&self, query: &Query) -> Reply {
         let tokens = self.shelves.values().map(|shelf| shelf.find(&query.chain).tokens).min();
-        let ranks = self.shelves.len() as u32;
-        Reply::Matched(Match { engine: producer::engine(), ranks, tokens: tokens.unwrap() })
+        let num_ranks = self.pools.values().next().unwrap().num_ranks();
+        let ranks = self.shelves.keys().copied().collect();
+        let mut holdings = self.cache.store.holdings(&query.chain);
+        holdings.push(Holding {
+            engine: producer::engine(),
+            num_ranks,
+            ranks,
+            tokens: tokens.unwrap(),
+        });
+        Reply::Matched(Match { sidecar: self.id, holdings })
     }
 
     /// Copies a range out of shared blocks, and then takes the second look.
@@ -178,8 +187,12 @@ impl World {
         for at in 0..self.producers.len() {
             for rank in self.producers[at].pools.keys().copied().collect::<Vec<_>>() {
                 self.at_producer(0, at, move |world| world.producers[at].share(rank, shared));
+                if self.setup.cache_bytes.is_some() {
+                    self.plan_keeping(at, rank, shared, start);
+                }
                 let from = self.clock.draw(0..shared.tokens.into()) as u32;
-                let early = evicts_early.then(|| (start + self.clock.draw(0..60), from));
+                let soon = if self.setup.cache_bytes.is_some() { start - 30 } else { start };
+                let early = evicts_early.then(|| (soon + self.clock.draw(0..60), from));
                 for (time, from) in early.into_iter().chain([(start + 40 * STALL, 0)]) {
                     // An engine evicts without its sidecar, whatever state that is in.
                     self.clock.at(time, move |world| world.producers[at].evict(rank, text, from));
@@ -211,7 +224,15 @@ impl World {
             }
             source
         });
-        let lookup = Lookup { shape, chain: chain.clone(), sources: sources.collect() };
+        let lookup = Lookup {
+            shape,
+            chain: chain.clone(),
+            asker: EngineId::new("decode").unwrap(),
+            sources: sources.collect(),
+            asks_neighbours: false,
+            asks_fleet: false,
+            excluded: Vec::new(),
+        };
         let fetch = Fetch::new(lookup, Tokens(request.cached), None);
         self.look_up(at, Search { request, chain, fetch, checked: Tokens(request.cached) });
     }
@@ -233,7 +254,9 @@ impl World {
         while let Some(action) = self.consumers[at].asker.lookups.poll(now) {
             match action {
                 Action::Ask(id, address, query) => {
-                    let job = self.drive_consumer(at, |one, now| one.query(now, address, query));
+                    let job = self.drive_consumer(at, |one, now| {
+                        one.call(now, address, session::Request::Match(query))
+                    });
                     self.consumers[at].asker.questions.insert(job, id);
                 }
                 Action::End(id, found) => self.begin_round(at, id, found),
@@ -276,7 +299,7 @@ impl World {
         }
         let (now, longest) = (self.clock.instant(self.clock.now), search.fetch.longest());
         let Some((round, review)) = search.fetch.found(now, &mut asker.lookups, found) else {
-            return self.end_fetch(search);
+            return self.look_up(at, search);
         };
         if longest.0 > search.request.cached {
             self.clock.note("fetch: went on in another round");

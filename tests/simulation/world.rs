@@ -60,7 +60,12 @@ impl World {
         let weather = weather.unwrap_or(drawn);
         let is_hostile = weather == Weather::Hostile;
         let is_opaque = is_hostile && clock.chance(150);
+        // This draws nothing, and leaves out the rare seeds, so that those keep their meaning.
+        let has_cache = seed % 4 == 3;
         let setup = Setup {
+            // A prefix that the cache evicts just after its lookup fails a round, if only that one.
+            cache_bytes: has_cache
+                .then(|| if is_hostile { clock.draw(1500..6000) } else { 1 << 16 }),
             addresses: clock.pick(&[1, 2]),
             stages_first: clock.chance(500),
             max_age: if is_hostile { clock.pick(&[2 * TTL, 5 * TTL]) } else { 100 * TTL },
@@ -102,8 +107,9 @@ impl World {
         for ticket in 0..world.clock.draw(1..5) {
             world.plan_request(ticket as u8);
         }
-        for text in 200..200 + world.clock.draw(0..3) as u8 {
-            let start = world.clock.draw(BUSY);
+        for text in 200..200 + world.clock.draw(if has_cache { 2..6 } else { 0..3 }) as u8 {
+            // Texts contend for the cache only if they come close together.
+            let start = world.clock.draw(if has_cache { TTL..TTL + 80 } else { BUSY });
             world.transfers.push(start);
             world.plan_fetch(text, start);
         }

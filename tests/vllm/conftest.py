@@ -11,10 +11,15 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from rig.fleet import Smol
 
-pytest.register_assert_rewrite("rig.pair", "rig.reusing")
+pytest.register_assert_rewrite("rig.keeping", "rig.pair", "rig.reusing")
 
 #: The files with real engines or schedulers that `scripts/test --vllm --quick` runs.
-QUICK = {"test_engines_handoff.py", "test_engines_reuse.py", "test_schedulers.py"}
+QUICK = {
+    "test_engines_cache.py",
+    "test_engines_handoff.py",
+    "test_engines_reuse.py",
+    "test_schedulers.py",
+}
 
 
 def pytest_configure(config):

@@ -313,17 +313,19 @@ class Rank:
         *,
         request_id: str | None = None,
         first_token: int = 0,
+        block_hashes: Sequence[int | bytes] = (),
     ) -> bool:
         """Lets other engines fetch the whole blocks of this prefix, until they are evicted.
 
         With ``request_id``, a later call may continue: it gives as ``first_token`` how many tokens
-        have been shared, and only the blocks and the tokens from there on.
+        have been shared, and only the blocks and the tokens from there on. With ``block_hashes``,
+        by which the engine's KV events name these blocks, routers hear of those that are kept.
 
         It returns false if the share is dropped, because the sidecar is gone or too far behind.
         """
         reuse = self._reusing()
         name = None if request_id is None else _checked(request_id)
-        if prefix := reuse.share(block_ids, token_ids, context, name, first_token):
+        if prefix := reuse.share(block_ids, token_ids, context, name, first_token, block_hashes):
             with self._lock:
                 return reuse.send_share(self._link, prefix)
         return True
@@ -336,12 +338,19 @@ class Rank:
         """Unshares every block. No earlier share can be continued."""
         self._reusing().evict_all()
 
+    def clear_cache(self) -> None:
+        """Does `evict_all`, and has the node forget all that it keeps of this rank's identity."""
+        reuse = self._reusing()
+        reuse.evict_all()
+        with self._lock:
+            reuse.clear_cache(self._link)
+
     def lookup(
         self, token_ids: TokenIds, sources: Sources = None, context: bytes = b""
     ) -> Future[int]:
         """The tokens of the longest prefix on offer. It may be gone when it is fetched.
 
-        Without ``sources``, the engines that this one last handed off to or loaded from are asked.
+        Without ``sources``, its own sidecar, its partners and ``--reuse-from`` are asked.
         """
 
         def send(lookup: pb.Lookup, tokens: Tokens) -> bool:
@@ -695,6 +704,8 @@ class Rank:
                 for claim in self._unsent:
                     link.send(claim.release())
                 self._unsent.clear()
+                if self._reuse:
+                    self._reuse.send_owed(link)
                 if self._progress is not None:
                     link.send(Message(pb.WorkerMessage(progress=self._progress)))
                 for request_id, claim in self._holds.items():

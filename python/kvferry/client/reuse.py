@@ -67,6 +67,7 @@ class Reuse:
         )
         self._refused = 0
         self._next_warning = 0.0
+        self._owes_clear = False
 
     def attached(self, link: Link) -> None:
         """Moves on to a new sidecar's table. The last sidecar must be known to have detached."""
@@ -81,6 +82,15 @@ class Reuse:
         self._epoch = next(self._epochs)
         self._evict(slice(None))
 
+    def clear_cache(self, link: Link | None) -> None:
+        """Without a sidecar, the next one is told. It may be the same one, as after a sleep."""
+        self._owes_clear = True
+        self.send_owed(link)
+
+    def send_owed(self, link: Link | None) -> None:
+        if self._owes_clear and link is not None:
+            self._owes_clear = not link.send(Message(pb.WorkerMessage(clear_cache=pb.ClearCache())))
+
     def evict_lent(self, blocks: Sequence[Blocks], cached_tokens: int) -> None:
         """Evicts what a load or a fetch may write, even if it never reaches the sidecar."""
         for ids, span in zip(blocks, self._spans, strict=True):
@@ -93,6 +103,7 @@ class Reuse:
         context: bytes,
         request_id: str | None,
         first_token: int,
+        block_hashes: Sequence[int | bytes],
     ) -> Prefix | None:
         """What `send_share` takes, or None if there is no whole block."""
         if first_token and request_id is None:
@@ -107,6 +118,7 @@ class Reuse:
             return None
         name = "" if request_id is None else f"{self._epoch}/{request_id}"
         share = pb.SharePrefix(prompt=prompt, request_id=name, first_token=int(first_token))
+        share.block_hashes.extend(map(_short_hash, block_hashes[: len(tokens) // self._step]))
         message = Message(pb.WorkerMessage(share=share))
         message.with_tokens("share.prompt.token_ids", tokens)
         return Prefix(message.with_arrays("share.blocks.ids", blocks), blocks)
@@ -175,6 +187,15 @@ class Reuse:
         tokens = first_tokens(token_ids, min([max(0, MAX_REUSED_TOKENS - first_token), *room]))
         count = len(tokens) - len(tokens) % self._step
         return tokens[:count], self._pool.blocks(ids, count, final=True, written_from=written_from)
+
+
+def _short_hash(block_hash: int | bytes) -> int:
+    """As routers shorten it."""
+    if isinstance(block_hash, bytes):
+        return int.from_bytes(block_hash[-8:], "big")
+    if not isinstance(block_hash, int | np.integer):
+        raise Error(f"a block's hash is an integer or bytes, not {type(block_hash).__name__}")
+    return int(block_hash) % (1 << 64)
 
 
 def _rows(ids: Integers | Sequence[Integers]) -> Sequence[Integers]:

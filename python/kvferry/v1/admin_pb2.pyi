@@ -22,6 +22,14 @@ class DrainReply(_message.Message):
     left: int
     def __init__(self, left: _Optional[int] = ...) -> None: ...
 
+class Cleared(_message.Message):
+    __slots__ = ("blocks", "bytes")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    bytes: int
+    def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
 class RankList(_message.Message):
     __slots__ = ("ranks",)
     class Rank(_message.Message):
@@ -62,7 +70,7 @@ class RankList(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[RankList.Rank, _Mapping]]] = ...) -> None: ...
 
 class SidecarStatus(_message.Message):
-    __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined", "relays", "bypasses", "peers", "recent", "slow")
+    __slots__ = ("ready", "version", "address", "transport", "nixl", "ranks", "leases", "loads", "holds", "slots_in_use", "slots_quarantined", "relays", "bypasses", "peers", "cache", "reuse_from", "recent", "slow")
     class Rank(_message.Message):
         __slots__ = ("engine_id", "rank", "role", "model", "on_load_failure", "device", "pool_bytes", "identity", "settings", "requests", "reuse")
         class SettingsEntry(_message.Message):
@@ -244,6 +252,46 @@ class SidecarStatus(_message.Message):
         address: str
         paths: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Path]
         def __init__(self, address: _Optional[str] = ..., paths: _Optional[_Iterable[_Union[SidecarStatus.Path, _Mapping]]] = ...) -> None: ...
+    class Cache(_message.Message):
+        __slots__ = ("bytes", "limit", "blocks", "spare_blocks", "waiting_blocks", "oldest_ms", "kept_blocks", "received_blocks", "hit_blocks", "handed_on_blocks", "evicted_blocks", "let_go_blocks", "missed_blocks", "cleared_blocks")
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        LIMIT_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        SPARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        WAITING_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        OLDEST_MS_FIELD_NUMBER: _ClassVar[int]
+        KEPT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        RECEIVED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        HIT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        HANDED_ON_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        EVICTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        LET_GO_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        MISSED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        CLEARED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        bytes: int
+        limit: int
+        blocks: int
+        spare_blocks: int
+        waiting_blocks: int
+        oldest_ms: int
+        kept_blocks: int
+        received_blocks: int
+        hit_blocks: int
+        handed_on_blocks: int
+        evicted_blocks: int
+        let_go_blocks: int
+        missed_blocks: int
+        cleared_blocks: int
+        def __init__(self, bytes: _Optional[int] = ..., limit: _Optional[int] = ..., blocks: _Optional[int] = ..., spare_blocks: _Optional[int] = ..., waiting_blocks: _Optional[int] = ..., oldest_ms: _Optional[int] = ..., kept_blocks: _Optional[int] = ..., received_blocks: _Optional[int] = ..., hit_blocks: _Optional[int] = ..., handed_on_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., let_go_blocks: _Optional[int] = ..., missed_blocks: _Optional[int] = ..., cleared_blocks: _Optional[int] = ...) -> None: ...
+    class Member(_message.Message):
+        __slots__ = ("address", "answers", "failure")
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        ANSWERS_FIELD_NUMBER: _ClassVar[int]
+        FAILURE_FIELD_NUMBER: _ClassVar[int]
+        address: str
+        answers: bool
+        failure: str
+        def __init__(self, address: _Optional[str] = ..., answers: bool = ..., failure: _Optional[str] = ...) -> None: ...
     READY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +306,8 @@ class SidecarStatus(_message.Message):
     RELAYS_FIELD_NUMBER: _ClassVar[int]
     BYPASSES_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    REUSE_FROM_FIELD_NUMBER: _ClassVar[int]
     RECENT_FIELD_NUMBER: _ClassVar[int]
     SLOW_FIELD_NUMBER: _ClassVar[int]
     ready: bool
@@ -274,6 +324,8 @@ class SidecarStatus(_message.Message):
     relays: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Relay]
     bypasses: int
     peers: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Peer]
+    cache: SidecarStatus.Cache
+    reuse_from: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Member]
     recent: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Ended]
     slow: _containers.RepeatedCompositeFieldContainer[SidecarStatus.Ended]
-    def __init__(self, ready: bool = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ..., nixl: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[SidecarStatus.Rank, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[SidecarStatus.Lease, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[SidecarStatus.Load, _Mapping]]] = ..., holds: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., slots_quarantined: _Optional[int] = ..., relays: _Optional[_Iterable[_Union[SidecarStatus.Relay, _Mapping]]] = ..., bypasses: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[SidecarStatus.Peer, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[SidecarStatus.Ended, _Mapping]]] = ..., slow: _Optional[_Iterable[_Union[SidecarStatus.Ended, _Mapping]]] = ...) -> None: ...
+    def __init__(self, ready: bool = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ..., nixl: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[SidecarStatus.Rank, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[SidecarStatus.Lease, _Mapping]]] = ..., loads: _Optional[_Iterable[_Union[SidecarStatus.Load, _Mapping]]] = ..., holds: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., slots_quarantined: _Optional[int] = ..., relays: _Optional[_Iterable[_Union[SidecarStatus.Relay, _Mapping]]] = ..., bypasses: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[SidecarStatus.Peer, _Mapping]]] = ..., cache: _Optional[_Union[SidecarStatus.Cache, _Mapping]] = ..., reuse_from: _Optional[_Iterable[_Union[SidecarStatus.Member, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[SidecarStatus.Ended, _Mapping]]] = ..., slow: _Optional[_Iterable[_Union[SidecarStatus.Ended, _Mapping]]] = ...) -> None: ...

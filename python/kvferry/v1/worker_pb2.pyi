@@ -86,7 +86,7 @@ class Lifeline(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., refusal: _Optional[str] = ..., detached: bool = ..., chunks_wanted: _Optional[int] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release", "publish", "share", "lookup", "fetch", "load_or_fetch", "reject", "progress")
+    __slots__ = ("attach", "offer", "extend", "hold", "load", "cancel", "release", "publish", "share", "lookup", "fetch", "load_or_fetch", "reject", "progress", "clear_cache")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     EXTEND_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class WorkerMessage(_message.Message):
     LOAD_OR_FETCH_FIELD_NUMBER: _ClassVar[int]
     REJECT_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_CACHE_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: Offer
     extend: Extend
@@ -115,7 +116,8 @@ class WorkerMessage(_message.Message):
     load_or_fetch: LoadOrFetch
     reject: Reject
     progress: Progress
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., publish: _Optional[_Union[Publish, _Mapping]] = ..., share: _Optional[_Union[SharePrefix, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., fetch: _Optional[_Union[FetchPrefix, _Mapping]] = ..., load_or_fetch: _Optional[_Union[LoadOrFetch, _Mapping]] = ..., reject: _Optional[_Union[Reject, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    clear_cache: ClearCache
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., publish: _Optional[_Union[Publish, _Mapping]] = ..., share: _Optional[_Union[SharePrefix, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., fetch: _Optional[_Union[FetchPrefix, _Mapping]] = ..., load_or_fetch: _Optional[_Union[LoadOrFetch, _Mapping]] = ..., reject: _Optional[_Union[Reject, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., clear_cache: _Optional[_Union[ClearCache, _Mapping]] = ...) -> None: ...
 
 class SidecarMessage(_message.Message):
     __slots__ = ("attached", "released", "outcome", "found")
@@ -267,18 +269,24 @@ class Prompt(_message.Message):
     def __init__(self, token_ids: _Optional[bytes] = ..., context: _Optional[bytes] = ...) -> None: ...
 
 class SharePrefix(_message.Message):
-    __slots__ = ("prompt", "blocks", "generations", "request_id", "first_token")
+    __slots__ = ("prompt", "blocks", "generations", "request_id", "first_token", "block_hashes")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
     generations: _containers.RepeatedScalarFieldContainer[int]
     request_id: str
     first_token: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., generations: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., first_token: _Optional[int] = ...) -> None: ...
+    block_hashes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., generations: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., first_token: _Optional[int] = ..., block_hashes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ClearCache(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Lookup(_message.Message):
     __slots__ = ("id", "prompt", "sources", "engine_id")

@@ -141,6 +141,8 @@ class Share:
     prompt: FullPrompt
     blocks: Blocks
     first_token: int
+    #: What KV events call the blocks, if those are on.
+    hashes: Sequence[bytes] = ()
 
 
 @dataclass
@@ -148,6 +150,8 @@ class Changes:
     """What one step does to the shared blocks, in the order of these fields."""
 
     evicts_all: bool = False
+    #: Whether the node's cache is emptied too.
+    clears_cache: bool = False
     #: Blocks that earlier steps wrote.
     shares: list[Share] = field(default_factory=list)
     #: Blocks that this step or a later one may write.

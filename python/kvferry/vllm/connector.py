@@ -131,7 +131,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.step(scheduler_output)
 
     def reset_cache(self) -> bool:
-        self._scheduler.unshare_all()
+        self._scheduler.reset()
         return True
 
     def has_pending_push_work(self) -> bool:

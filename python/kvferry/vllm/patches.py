@@ -66,6 +66,8 @@ class Patch(Enum):
     ALLOCATE = Need.REUSE, f"{_POOL}.get_new_blocks"
     RESET_POOL = Need.REUSE, f"{_POOL}.reset_prefix_cache"
     RESET_ENGINE = Need.REUSE, f"{_CORE}.reset_prefix_cache"
+    # A sleep resets the connector as a user's reset does, and must leave the node's cache alone.
+    SLEEP_ENGINE = Need.REUSE, f"{_CORE}.sleep"
     EXECUTE = Need.WORKER, "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model"
     # KV events, whose settings vLLM has read before it builds a connector.
     TAKE_EVENTS = Need.EVENTS, "vllm.v1.core.kv_cache_manager:KVCacheManager.take_events"

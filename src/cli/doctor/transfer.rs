@@ -117,7 +117,11 @@ async fn hand_off(
         Some(EngineSpec { device, dense: Dense { num_blocks, ..POOL }, requests: 1, reuse: false });
     // These sidecars have no TLS to keep them off the fabric.
     let transport = if args.avoids_fabric() { Mode::Tcp } else { args.transport };
-    let sidecar = SidecarSpec { transport: transport.to_string(), staging_bytes: Some(staging) };
+    let sidecar = SidecarSpec {
+        transport: transport.to_string(),
+        staging_bytes: Some(staging),
+        cache_bytes: 0,
+    };
     let prefill = Worker::local_with("the producer", variables).await?;
     let decode = Worker::local_with("the consumer", variables).await?;
     let (producer, consumer) = tokio::try_join!(

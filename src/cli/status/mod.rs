@@ -1,5 +1,6 @@
 //! `kvferry status`.
 
+mod cache;
 mod page;
 mod text;
 

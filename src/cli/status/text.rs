@@ -5,7 +5,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::page::{Page, short};
+use super::{
+    cache::{cache, fleet},
+    page::{Page, short},
+};
 use crate::{
     tools::rig::show_size,
     wire::pb::{
@@ -32,6 +35,8 @@ pub fn describe(status: &SidecarStatus, earlier: Option<Earlier>) -> String {
     let SidecarStatus { slots_in_use, slots_quarantined, .. } = status;
     page.row(0, format!("slots: {slots_in_use} in use, {slots_quarantined} quarantined"));
     ranks(&mut page, &status.ranks);
+    cache(&mut page, status.cache.as_ref());
+    fleet(&mut page, &status.reuse_from);
     work(&mut page, status);
     peers(&mut page, &status.peers, earlier);
     ended(&mut page, "recent", &status.recent);
@@ -61,7 +66,7 @@ fn ranks(page: &mut Page, ranks: &[Rank]) {
             page.row(6, format!("last went without a source: {}", last_failure.escape_debug()));
         }
         if partners.is_empty() {
-            page.row(6, "asks only those that a request names, until its first handoff");
+            page.row(6, "has no partner until its first handoff");
         }
         for partner in partners {
             let (engine, addresses) = (short(&partner.engine_id), partner.addresses.join(", "));

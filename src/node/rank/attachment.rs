@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -10,10 +11,10 @@ use super::{
     table::Ranks,
 };
 use crate::{
-    events::{BlockSizes, Relay},
+    events::{BlockSizes, News, Relay},
     handoff::{Consumer, IdentityId, Release, Role, Ticket},
     memory::Pool,
-    node::services::Services,
+    node::{cache::Keeper, keeping::keep_shares, services::Services},
     wire::{self, pb, pb::worker_message::Message},
 };
 
@@ -78,6 +79,11 @@ impl Attachment {
         let pool = Arc::new(pool);
         if let Some(shelf) = &rank.shelf {
             services.shelves.open(shelf, pool.clone(), rank.work.clone());
+            tokio::spawn(keep_shares(services.clone(), shelf.clone()));
+        }
+        let first = services.shelves.of(engine).into_iter().find(|shelf| shelf.who.rank == 0);
+        if let Some(keeper) = first.as_ref().and_then(|first| first.keeper.as_ref()) {
+            services.relays.tell(News::Attached(engine.clone(), keeper.shard.id));
         }
         Ok(Self { services, ranks, rank, pool, outbox, relay })
     }
@@ -116,6 +122,7 @@ impl Attachment {
             Message::Release(release) => self.release(&release),
             Message::Reject(reject) => self.reject(&reject),
             Message::Progress(progress) => self.progress(progress),
+            Message::ClearCache(_) => drop(services.clear_cache(Some(rank.identity.id()))),
             Message::Publish(events) => {
                 let relay = self.relay.as_ref().ok_or(Breach::NoRelay)?;
                 relay.publish(events.sequence, events.payload).map_err(Breach::Events)?;
@@ -134,9 +141,12 @@ impl Attachment {
             services.producer.with_leases(|leases, now| leases.detach(now, engine, *number));
         }
         rank.holds.lock().clear();
-        rank.shelf.iter().for_each(|shelf| services.producer.close_shelf(shelf));
         let running: Vec<_> = rank.loads.lock().keys().cloned().collect();
         running.iter().for_each(|request_id| loads::cancel(&services, &rank, request_id));
+        if let Some(shelf) = &rank.shelf {
+            OptionFuture::from(shelf.keeper.as_ref().map(Keeper::close)).await;
+            services.producer.close_shelf(shelf);
+        }
         rank.work.close();
         rank.work.wait().await;
         unmap(pool).await;

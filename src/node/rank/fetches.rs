@@ -13,6 +13,7 @@ use super::{
     state::{Answer, Breach, Rank, Running, check_request_id},
 };
 use crate::{
+    cache::Origin,
     handoff::{Digest, Failure, Key, Outcome, Policy, Reason, Status, Ticket, TicketId, limits},
     layout::{Blocks, Tokens},
     memory::{Loan, Pool},
@@ -21,9 +22,6 @@ use crate::{
     session::consumer::{LoadId, LoadRequest, Phase, Report},
     wire::{self, pb},
 };
-
-/// A fetch proves its prompt by its keys, so it has no digest.
-const NO_DIGEST: Digest = Digest([0; 32]);
 
 pub(super) fn fetch(
     services: &Arc<Services>,
@@ -112,7 +110,7 @@ struct Admitted {
 
 impl Drop for Admitted {
     fn drop(&mut self) {
-        self.rank.claims.lock().release(0, (self.claim, NO_DIGEST));
+        self.rank.claims.lock().release(0, (self.claim, Digest::NONE));
     }
 }
 
@@ -144,7 +142,7 @@ impl Admitted {
         let blocks = fetch.blocks(fetch.prompt.tokens())?;
         let written =
             blocks.written(&rank.layout, Tokens(request.cached_tokens)).map_err(invalid)?;
-        rank.claim(0, (fetch.claim, NO_DIGEST), &fetch.request_id, written).map_err(invalid)?;
+        rank.claim(0, (fetch.claim, Digest::NONE), &fetch.request_id, written).map_err(invalid)?;
         Ok(fetch)
     }
 
@@ -176,7 +174,7 @@ impl Admitted {
             }
             let Some((mut round, review)) = lookups.with(|all, now| fetch.found(now, all, found))
             else {
-                break;
+                continue;
             };
             let load = match self.load(&chain, &mut round, review).await {
                 Ok(load) => load,
@@ -187,6 +185,12 @@ impl Admitted {
             };
             if load.phases.total() >= report.phases.total() {
                 report.peer = load.peer.clone();
+            }
+            if let Some(blocks) =
+                self.blocks.first().filter(|_| load.outcome.valid_tokens > round.cached)
+            {
+                let origin = Origin { source: round.source.clone(), is_handoff: false };
+                services.shelves.note_origin(shelf, &blocks.ids, load.outcome.valid_tokens, origin);
             }
             report.routes.extend(load.routes);
             report.bytes += load.bytes;
@@ -213,7 +217,7 @@ impl Admitted {
         let request = LoadRequest {
             policy: Policy::Recompute,
             chain: Some(chain.clone()),
-            ..rank.load_request(self.request_id.clone(), ticket, NO_DIGEST, cached)
+            ..rank.load_request(self.request_id.clone(), ticket, Digest::NONE, cached)
         };
         let loan = Arc::new(Loan::new(self.pool.clone(), self.blocks(num_tokens)?));
         let id = services.consumer.next_load();

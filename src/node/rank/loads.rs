@@ -11,6 +11,7 @@ use super::{
     state::{Answer, Breach, Rank, Running, check_request_id},
 };
 use crate::{
+    cache::Origin,
     handoff::{Digest, End, Failure, Load, Outcome, Policy, Reason, Release, Status, Ticket},
     layout::{Blocks, Tokens},
     memory::{Loan, Pool},
@@ -53,6 +54,8 @@ pub(super) fn load(
         cached_tokens: 0,
         sources: vec![request.ticket.clone()],
     });
+    let keeps = rank.shelf.as_ref().filter(|shelf| shelf.keeper.is_some());
+    let kept = keeps.cloned().zip(keeps.and_then(|_| request.blocks.first().cloned()));
     let id = services.consumer.next_load();
     let (request, blocks) = match span.in_scope(|| admit(services, rank, id, request)) {
         Ok(admitted) => admitted,
@@ -65,7 +68,10 @@ pub(super) fn load(
     let cancelled = CancellationToken::new();
     let running = Running { load: Some(id), cancelled: cancelled.clone() };
     rank.loads.lock().insert(request_id.clone(), running);
-    let pages = (Arc::new(Loan::new(pool.clone(), blocks)), rank.staging.clone());
+    let pages = (
+        Arc::new(Loan::for_handoff(pool.clone(), blocks, &services.handoffs)),
+        rank.staging.clone(),
+    );
     let claim = (request.ticket.key.id, request.digest);
     let partner = rank.shelf.as_ref().map(|_| Source::from(&request.ticket));
     let fallback = fallback.map(|fetch| (fetch, pool.clone()));
@@ -83,6 +89,10 @@ pub(super) fn load(
         rank.claims.lock().release(id.0, claim);
         if let Some(partner) = partner.filter(|_| report.outcome.status == Status::Loaded) {
             services.lookups.with(|lookups, _| lookups.delivered(&partner));
+            if let Some((shelf, blocks)) = kept {
+                let origin = Origin { source: partner.clone(), is_handoff: true };
+                services.shelves.note_origin(&shelf, &blocks.ids, report.num_tokens, origin);
+            }
             services.shelves.loaded_from(&rank.who.engine, partner);
         }
         let is_gone =

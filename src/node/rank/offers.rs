@@ -70,7 +70,7 @@ pub(super) fn offer(
     };
     span.record("trace_id", offer.key.id.trace_id());
     let id = LeaseId(services.producer.next_id());
-    let loan = Arc::new(Loan::new(pool.clone(), blocks));
+    let loan = Arc::new(Loan::for_handoff(pool.clone(), blocks, &services.handoffs));
     let offered =
         Offered { id, ticket: offer.key.id, num_tokens: offer.num_tokens, loan: loan.clone() };
     rank.leases.lock().insert(request_id.clone(), offered);
@@ -82,7 +82,8 @@ pub(super) fn offer(
         drop(busy);
     });
     let staging = rank.staging.clone();
-    let lease = Lease { owner: rank.who.clone(), request_id: shown_id, loan, staging, report };
+    let (owner, identity) = (rank.who.clone(), rank.identity.id());
+    let lease = Lease { owner, identity, request_id: shown_id, loan, staging, report };
     // This is a copy, so that it does not keep the whole message alive.
     let extra = Bytes::copy_from_slice(&request.extra);
     services.producer.offer(id, offer, lease, rank.source.clone(), extra);

@@ -6,7 +6,7 @@ use super::state::{Answer, Breach, Rank, answer};
 use crate::{
     handoff::limits,
     layout::Tokens,
-    node::{services::Services, shelves::for_prompt},
+    node::{driver::for_prompt, services::Services},
     reuse::ShareError,
     wire::{self, pb, pb::sidecar_message::Message},
 };
@@ -23,7 +23,12 @@ pub(super) async fn share(rank: &Rank, mut request: pb::SharePrefix) -> Result<(
         let tokens = prompt.tokens();
         for_prompt(tokens, move || {
             let hashed = shelf.sharer.lock().hash(name.as_deref(), first, prompt, &lists);
-            hashed.map(|share| shelf.insert(share))
+            hashed.map(|share| {
+                let keeper = shelf.keeper.as_ref();
+                let job = keeper.map(|keeper| keeper.job(&share, &lists[0], request.block_hashes));
+                shelf.insert(share);
+                keeper.zip(job).into_iter().for_each(|(keeper, job)| keeper.push(job));
+            })
         })
         .await
     };

@@ -9,12 +9,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     handoff::{
-        Claims, Conflict, Consumer, Digest, Identity, IdentityError, IdentityId, LeaseId, Policy,
-        Role, Ticket, TicketId, limits,
+        Claims, Conflict, Consumer, Digest, EngineId, Identity, IdentityError, IdentityId, LeaseId,
+        Policy, Role, Ticket, TicketId, limits,
     },
     layout::{BlockId, Layout, LayoutError, MadeWith, Tokens},
     memory::{DeviceStaging, Generations, Loan, Memory, Pool},
-    node::{consumer::Renewal, drain::Backlog, services::Services, shelves::Shelf},
+    node::{cache::Keeper, consumer::Renewal, drain::Backlog, services::Services, shelves::Shelf},
     reuse::Shape,
     session::{
         Secret, Source,
@@ -175,6 +175,12 @@ impl Rank {
             name => name.parse().map_err(AttachError::Invalid)?,
         };
         let who: Consumer = pb::Consumer { engine_id, rank, num_ranks }.try_into()?;
+        if who.engine.is_cache() {
+            return Err(AttachError::Invalid(format!(
+                "engine ids that begin with {:?} name the node's cache; choose another",
+                EngineId::CACHE_PREFIX
+            )));
+        }
         let identity = Arc::new(Identity::new(model, settings)?);
         let layout = layout.unwrap_or_default();
         let encoded_layout = layout.encode_to_vec().into();
@@ -195,7 +201,9 @@ impl Rank {
             support: services.transports.support(&staging.device),
         });
         let shelf = shape.zip(generations).map(|(shape, generations)| {
-            Arc::new(Shelf::new(who.clone(), shape, source.clone(), staging.clone(), generations))
+            let keeper = services.cache.as_ref().and_then(|cache| Keeper::new(cache, &who, &shape));
+            let (source, staging) = (source.clone(), staging.clone());
+            Arc::new(Shelf::new(who.clone(), shape, source, staging, generations, keeper))
         });
         let rank = Self {
             role,

@@ -79,7 +79,7 @@ impl Calls {
         let calls = Vec::new();
         let result = Ok(Reply::Nothing);
         // Queries may be lost, so they leave room for releases.
-        let is_minor = is_wide || matches!(request, Request::Match(_) | Request::Describe(_));
+        let is_minor = is_wide || !request.is_about_a_lease();
         let mut job = Job { kind, request, until, is_wide, calls, unfinished: 0, result };
         let room = if is_minor { limits::CALLS / 8 } else { limits::CALLS };
         if self.count(is_hold) + addresses.len() > room {

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     handoff::{Address, End, Failure, Key, Open, Reason, Release, SessionId, Ticket, limits},
-    reuse::{self, Query},
+    reuse,
     session::{
         Devices, Opening, Request, Resume,
         action::{Config, JobId, LoadId, PeerId},
@@ -247,10 +247,10 @@ impl Consumer {
         self.start(kind, Request::Release { key, release, session: None }, addresses)
     }
 
-    /// Asks one sidecar, once, how much of a prompt is shared there.
-    pub fn query(&mut self, now: Instant, address: Address, query: Query) -> JobId {
+    /// Makes one call to one sidecar, once.
+    pub fn call(&mut self, now: Instant, address: Address, request: Request) -> JobId {
         self.cx.now = now;
-        self.start(Kind::Once, Request::Match(query), vec![address])
+        self.start(Kind::Once, request, vec![address])
     }
 
     /// Reads the mail that a peer has.

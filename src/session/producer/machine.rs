@@ -143,7 +143,7 @@ impl Producer {
                     self.remove(id);
                 }
             }
-            Request::Match(_) | Request::Describe(_) => {}
+            Request::Match(_) | Request::Describe(_) | Request::HandOn(_) | Request::Settle(_) => {}
         }
         Reply::Nothing
     }
@@ -167,14 +167,14 @@ impl Producer {
         }
     }
 
-    /// Ends the fetches that read any of these loans, because their rank is detaching.
-    pub fn withdraw(&mut self, now: Instant, is_withdrawn: impl Fn(LeaseId) -> bool) {
+    /// Ends the fetches that read any of these loans, and tells them why.
+    pub fn withdraw(&mut self, now: Instant, why: &str, is_withdrawn: impl Fn(LeaseId) -> bool) {
         self.cx.now = now;
         let reads_one = |id: &&SessionId| {
             self.sessions.get(id).is_some_and(|session| session.loans().any(&is_withdrawn))
         };
         for id in self.fetches.iter().filter(reads_one).copied().collect::<Vec<_>>() {
-            self.settle(id, Err(Reason::Evicted.because("the source's engine has detached")));
+            self.settle(id, Err(Reason::Evicted.because(why)));
         }
     }
 

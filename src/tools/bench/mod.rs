@@ -153,7 +153,11 @@ impl<'a> Trial<'a> {
     async fn start(args: &Args, case: Case, workers: &'a Sides<Worker>) -> anyhow::Result<Self> {
         let engines = case.engines(args.device);
         let (offers, loads) = (Some(engines.producer), Some(engines.consumer));
-        let spec = |mode| SidecarSpec { transport: name(mode), staging_bytes: args.staging_size };
+        let spec = |mode| SidecarSpec {
+            transport: name(mode),
+            staging_bytes: args.staging_size,
+            cache_bytes: 0,
+        };
         let (producer, consumer) = match case.transport {
             Transport::Local => {
                 let both = workers.consumer.start(spec(Transport::Tcp), offers, loads).await?;

@@ -3,6 +3,7 @@
 //! The command drives a [`Worker`], which is a child process or a `bench --serve` elsewhere. Both
 //! workers and sidecars are this same binary, and none outlives the process that started it.
 
+pub mod crash;
 mod driver;
 mod engine;
 mod pages;

@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, bail};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
@@ -21,6 +22,7 @@ use tokio::{
 use super::process::{Child, PARENT};
 use crate::{
     client,
+    memory::proc_bytes,
     wire::{
         http2::Channel,
         pb::{self, admin_client::AdminClient},
@@ -29,6 +31,8 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(2);
+/// Leaves room in a socket's path, which may have 103 bytes.
+const MAX_TEMP_DIR_BYTES: usize = 70;
 const MAX_LOG_BYTES: u64 = 4096;
 /// The only variables of ours that a sidecar of the rig is given.
 const INHERITED: [&str; 6] = [
@@ -44,6 +48,8 @@ const INHERITED: [&str; 6] = [
 pub struct SidecarSpec {
     pub transport: String,
     pub staging_bytes: Option<u64>,
+    #[serde(default)]
+    pub cache_bytes: u64,
 }
 
 /// The address that a worker's sidecars listen on, and the only other one that they talk to.
@@ -72,6 +78,14 @@ pub struct Usage {
     pub peak_bytes: u64,
 }
 
+/// A new folder whose path is short enough for a socket's.
+pub fn socket_folder() -> anyhow::Result<TempDir> {
+    let parent = Some(env::temp_dir()).filter(|dir| dir.as_os_str().len() <= MAX_TEMP_DIR_BYTES);
+    let parent = parent.unwrap_or_else(|| "/tmp".into());
+    (tempfile::Builder::new().prefix("kvferry-").tempdir_in(parent))
+        .context("cannot make a folder for sockets; set TMPDIR to a writable one")
+}
+
 /// Killed when dropped.
 pub struct Sidecar {
     child: Child,
@@ -94,6 +108,7 @@ impl Sidecar {
             command.arg(format!("--peer-allow={},{}", network.here, network.there));
             command.arg(format!("--transport={}", spec.transport));
             command.args(spec.staging_bytes.map(|bytes| format!("--staging-size={bytes}")));
+            command.arg(format!("--cache-size={}", spec.cache_bytes));
             // A busy machine should make a run slow, not break it.
             command.args(["--lease-ttl=5m", "--stall-timeout=30s"]);
             // In a pod these are the real sidecar's settings, such as its ports.
@@ -179,10 +194,4 @@ fn cpu_nanos(thread: &Path) -> Option<u64> {
     let user_and_system = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2);
     let ticks: u64 = user_and_system.filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
     Some(ticks * (1_000_000_000 / rustix::param::clock_ticks_per_second()))
-}
-
-/// The value of a line such as `VmHWM: 1024 kB`.
-pub fn proc_bytes(text: &str, name: &str) -> Option<u64> {
-    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
-    Some(value.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }

@@ -4,7 +4,7 @@
 
 use std::{
     collections::HashMap,
-    env, fs, io,
+    io,
     os::{fd::AsFd, unix::net::UnixStream},
     time::Duration,
 };
@@ -18,14 +18,13 @@ use super::{
     engine::Engine,
     protocol::{Hello, Lines, Reply, Request, Step},
     show_size,
-    sidecar::{Network, Sidecar, proc_bytes},
+    sidecar::{Network, Sidecar, socket_folder},
 };
+use crate::memory::Room;
 
 pub const MAX_SIDECARS: usize = 64;
 /// A driver that has vanished must not keep the pools for ever.
 pub const SILENCE: Duration = Duration::from_secs(900);
-/// Leaves room in a socket's path, which may have 103 bytes.
-const MAX_TEMP_DIR_BYTES: usize = 70;
 
 /// `kvferry worker`. Its standard input is a socket to its parent, who first sends the network.
 pub async fn work_for_parent() -> anyhow::Result<()> {
@@ -43,7 +42,7 @@ pub async fn work_for_parent() -> anyhow::Result<()> {
 /// Serves one driver until it hangs up, and then stops all that it started.
 pub async fn work(mut lines: Lines, network: Network) -> anyhow::Result<()> {
     let version = env!("CARGO_PKG_VERSION").into();
-    lines.send(&Reply::Ok(Hello { version, available_bytes: available_bytes() })).await?;
+    lines.send(&Reply::Ok(Hello { version, available_bytes: Room::now().bytes })).await?;
     let mut sites = Sites { network, running: HashMap::new() };
     while let Some(request) =
         timeout(SILENCE, lines.receive()).await.context("it fell silent")??
@@ -71,7 +70,11 @@ impl Sites {
     async fn answer(&mut self, request: Request) -> anyhow::Result<Value> {
         match request {
             Request::WhyNoNixl => {
-                let nixl = SidecarSpec { transport: "nixl".into(), staging_bytes: Some(1 << 20) };
+                let nixl = SidecarSpec {
+                    transport: "nixl".into(),
+                    staging_bytes: Some(1 << 20),
+                    cache_bytes: 0,
+                };
                 let Err(error) = self.start(&nixl, [None, None]).await else {
                     return Ok(Value::Null);
                 };
@@ -105,16 +108,12 @@ impl Sites {
         ensure!(self.running.len() < MAX_SIDECARS, "a worker runs at most {MAX_SIDECARS} sidecars");
         let engines = || producer.iter().chain(&consumer);
         engines().try_for_each(EngineSpec::check)?;
-        let (needed, free) = (engines().map(EngineSpec::host_bytes).sum(), available_bytes());
+        let (needed, free) = (engines().map(EngineSpec::host_bytes).sum(), Room::now().bytes);
         let (shown, shown_free) = (show_size(needed), show_size(free));
         ensure!(needed <= free, "the pools need {shown} of memory, and only {shown_free} is free");
 
         // Removed as soon as everything is connected, so that not even SIGKILL leaves it behind.
-        let parent =
-            Some(env::temp_dir()).filter(|dir| dir.as_os_str().len() <= MAX_TEMP_DIR_BYTES);
-        let parent = parent.unwrap_or_else(|| "/tmp".into());
-        let folder = (tempfile::Builder::new().prefix("kvferry-").tempdir_in(parent))
-            .context("cannot make a folder for sockets; set TMPDIR to a writable one")?;
+        let folder = socket_folder()?;
         let socket = folder.path().join("sock");
         let sidecar = Sidecar::start(&socket, spec, self.network).await?;
         let attach = async |produces, spec| match spec {
@@ -163,18 +162,4 @@ impl Site {
             Step::Kill => Value::Null,
         })
     }
-}
-
-/// The memory that is free for pools: the machine's, or the container's if that is less.
-fn available_bytes() -> u64 {
-    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
-    let machine = proc_bytes(&read("/proc/meminfo"), "MemAvailable").unwrap_or(u64::MAX);
-    let limit = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(u64::MAX);
-    // The rest of what it is charged for is cache, which gives way.
-    let stat = read("/sys/fs/cgroup/memory.stat");
-    let used = stat.lines().filter_map(|line| match line.split_once(' ')? {
-        ("anon" | "shmem", bytes) => bytes.parse::<u64>().ok(),
-        _ => None,
-    });
-    machine.min(limit.saturating_sub(used.sum()))
 }

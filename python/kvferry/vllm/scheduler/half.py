@@ -164,9 +164,9 @@ class SchedulerHalf:
             return False, None
         return self._producer.finish(request, blocks, completed=request.status in _COMPLETED)
 
-    def unshare_all(self) -> None:
+    def reset(self) -> None:
         if self._reuse is not None:
-            self._reuse.sharing.evict_all()
+            self._reuse.reset()
 
     @property
     def must_step(self) -> bool:

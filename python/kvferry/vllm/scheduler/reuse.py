@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from kvferry.client.errors import Error
@@ -52,12 +53,14 @@ class Reuse:
         self._media_from_ticket = settings.media_from_ticket
         self._manager = manager
         self._finder = Finder(settings.socket, engine_id)
-        self.sharing = Sharing(caches, manager, watch)
+        self.sharing = Sharing(caches, manager, watch, settings.events is not None)
         self.fetching = Fetching(caches, manager, self._finder, settings.reuse_min_tokens)
         # A request is made on another thread, during the step before its first. A lookup that
         # starts there has its answer in time, where a later one would cost the request a step.
         watch.after(Patch.MAKE_REQUEST, self._made)
         watch.after(Patch.RESET_ENGINE, self._was_reset)
+        self._sleeps_begun = 0
+        watch.around(Patch.SLEEP_ENGINE, self._sleeps)
 
     def covers(self, request: Request) -> bool:
         # A streaming session drops tokens that it has made. Dynamo's decode has no real media.
@@ -71,6 +74,10 @@ class Reuse:
         known = max(0, request.num_tokens - self._lookahead)
         return name_of(request, 0, min(tokens, known), self._lookahead)
 
+    def reset(self) -> None:
+        """vLLM has passed a reset on to its connector."""
+        self.sharing.evict_all(clears_cache=not self._sleeps_begun)
+
     def close(self) -> None:
         self._finder.close()
 
@@ -81,8 +88,27 @@ class Reuse:
 
     def _was_reset(self, _succeeded: bool, core: Any, *_: object) -> None:
         """vLLM resets as it pauses or goes to sleep, and must then have no step left to take."""
-        if self._runs(core) and self.sharing.take_reset():
-            core.model_executor.collective_rpc(unshare_all)
+        if self._runs(core) and (reset := self.sharing.take_reset()):
+            core.model_executor.collective_rpc(unshare_all, args=(reset.clears_cache,))
+
+    def _sleeps(self, sleep: Any, core: Any, *given: Any, **more: Any) -> Any:
+        """An engine with requests left returns a future, and resets when those have ended."""
+
+        def end(*_: object) -> None:
+            self._sleeps_begun -= 1
+
+        if not self._runs(core):
+            return sleep(core, *given, **more)
+        self._sleeps_begun += 1
+        result = None
+        try:
+            result = sleep(core, *given, **more)
+        finally:
+            if isinstance(result, Future):
+                result.add_done_callback(end)
+            else:
+                end()
+        return result
 
     def _runs(self, core: Any) -> bool:
         return core.scheduler.kv_cache_manager is self._manager

@@ -35,8 +35,9 @@ class _Run:
 
 
 class Sharing:
-    def __init__(self, caches: Caches, manager: Any, watch: Watch) -> None:
+    def __init__(self, caches: Caches, manager: Any, watch: Watch, has_events: bool) -> None:
         """``manager`` is vLLM's KVCacheManager."""
+        self._has_events = has_events
         self._caches = caches
         self._span = caches.common_span
         self._manager = manager
@@ -65,14 +66,17 @@ class Sharing:
     def evict(self, block_ids: Iterable[int]) -> None:
         self._changes.evicted.update(block_ids)
 
-    def evict_all(self) -> None:
+    def evict_all(self, clears_cache: bool = False) -> None:
         self._runs.clear()
-        self._changes = Changes(evicts_all=True)
+        clears_cache |= self._changes.clears_cache
+        self._changes = Changes(evicts_all=True, clears_cache=clears_cache)
 
-    def take_reset(self) -> bool:
-        """Whether workers must evict everything. The caller tells them, in place of a step."""
-        evicts_all, self._changes.evicts_all = self._changes.evicts_all, False
-        return evicts_all
+    def take_reset(self) -> Changes | None:
+        """The reset that workers have yet to make. The caller tells them, in place of a step."""
+        changes = self._changes
+        reset = Changes(True, changes.clears_cache) if changes.evicts_all else None
+        changes.evicts_all = changes.clears_cache = False
+        return reset
 
     def step(self, scheduled: Container[str]) -> Changes | None:
         """Call for each step, before the requests' counts of computed tokens include it."""
@@ -120,5 +124,12 @@ class Sharing:
             filled = tables[group.index][run.shared // group.span : end // group.span]
             blocks.append([block.block_id for block in filled])
         prompt = name_of(request, run.shared, end, lookahead)
-        self._changes.shares.append(Share(run.name, prompt, blocks, run.shared))
+        hashes = self._hashes(request, run.shared, end) if self._has_events else []
+        self._changes.shares.append(Share(run.name, prompt, blocks, run.shared, hashes))
         run.shared = end
+
+    def _hashes(self, request: Request, start: int, end: int) -> list[bytes]:
+        """vLLM may hash shorter stretches than blocks. A block then has the hash of its last."""
+        size = self._manager.block_pool.hash_block_size
+        step = self._span // size
+        return list(request.block_hashes[start // size + step - 1 : end // size : step])

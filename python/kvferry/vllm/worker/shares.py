@@ -25,10 +25,10 @@ logger = logging.getLogger("vllm.kvferry")
 _in_process: weakref.WeakSet[Shares] = weakref.WeakSet()
 
 
-def unshare_all(_worker: object) -> None:
+def unshare_all(_worker: object, clears_cache: bool) -> None:
     """For vLLM's ``collective_rpc``, which calls it in each worker's process."""
     for shares in list(_in_process):
-        shares.evict_all()
+        shares.evict_all(clears_cache)
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Shares:
             return
         self._last = changes
         if changes.evicts_all:
-            self.evict_all()
+            self.evict_all(changes.clears_cache)
         if changes.shares:
             fence = self._fence()
             self._waiting += [_Waiting(fence, s, len(s.prompt.token_ids)) for s in changes.shares]
@@ -92,13 +92,17 @@ class Shares:
                     share.prompt.context,
                     request_id=share.name,
                     first_token=share.first_token,
+                    block_hashes=share.hashes,
                 )
             except Error as error:
                 logger.error("kvferry: cannot share a prefix: %s", error)
 
-    def evict_all(self) -> None:
+    def evict_all(self, clears_cache: bool = False) -> None:
         self._waiting.clear()
-        self._rank.evict_all()
+        if clears_cache:
+            self._rank.clear_cache()
+        else:
+            self._rank.evict_all()
 
     def _cut(self, waiting: _Waiting, evicted: Set[int]) -> None:
         for source in self._sources:

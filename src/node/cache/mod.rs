@@ -1,0 +1,10 @@
+//! The node's cache, with its memory and its threads. `keeping` fills it.
+
+mod copiers;
+mod copying;
+mod keeper;
+mod shared;
+
+pub(super) use copying::{Copy, SHORT_BYTES};
+pub(super) use keeper::Keeper;
+pub(super) use shared::{Cache, Reserved};

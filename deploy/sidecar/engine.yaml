@@ -82,10 +82,12 @@ spec:
             - >-
               {"kv_connector": "KvFerryConnector", "kv_connector_module_path": "kvferry.vllm",
               "kv_role": "$(KV_ROLE)", "kv_load_failure_policy": "recompute",
-              "kv_connector_extra_config": {"socket": "/run/kvferry/kvferry.sock"}}
+              "kv_connector_extra_config": {"socket": "/run/kvferry/kvferry.sock", "reuse": $(KV_REUSE)}}
           env:
             - {name: MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
             - {name: KV_ROLE, value: kv_producer}
+            # ../components/cache turns it on.
+            - {name: KV_REUSE, value: "false"}
             - {name: HTTP_PORT, value: "8000"}
           ports:
             - {name: http, containerPort: 8000}

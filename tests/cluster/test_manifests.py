@@ -70,14 +70,29 @@ def test_the_examples_services_and_roles_fit_together():
     pods = templates(objects)
     for name, service in of_kind(objects, "Service").items():
         selector = {"matchLabels": service["spec"]["selector"]}
-        assert [other for other in pods if selects(selector, labels_of(pods[other]))] == [name]
+        wanted = {"decode-engine", "prefill-engine"} if name == "kvferry-peers" else {name}
+        assert {other for other in pods if selects(selector, labels_of(pods[other]))} == wanted
     for stage, role in (("prefill", "kv_producer"), ("decode", "kv_consumer")):
         (engine,) = pods[f"{stage}-engine"]["spec"]["containers"]
         variables = {one["name"]: one["value"] for one in engine["env"]}
         config = json.loads(expand(engine["args"][1], variables))
         assert config["kv_role"] == role
+        assert config["kv_connector_extra_config"]["reuse"] is True
         socket = config["kv_connector_extra_config"]["socket"]
         assert socket == sidecar_of(objects, f"{stage}-engine", "")[1]["KVFERRY_SOCKET"]
+
+
+@pytest.mark.parametrize("base, workload", [("sidecar", "engine"), ("daemonset", "kvferry")])
+def test_the_cache_has_a_size_that_is_requested_and_a_service_that_finds_it(base, workload):
+    objects = render(base, components=["cache"])
+    container, variables = sidecar_of(objects, workload, "10.0.0.5")
+    size, requested = variables["KVFERRY_CACHE_SIZE"], container["resources"]["requests"]["memory"]
+    assert int(size.removesuffix("GiB")) < int(requested.removesuffix("Gi"))
+    name, port = variables["KVFERRY_REUSE_FROM"].split(":")
+    service = of_kind(objects, "Service")[name]["spec"]
+    assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+    assert variables["KVFERRY_LISTEN"].endswith(f":{port}")
+    assert selects({"matchLabels": service["selector"]}, labels_of(templates(objects)[workload]))
 
 
 def test_llm_ds_router_finds_both_stages_and_its_sidecar_finds_the_engine():

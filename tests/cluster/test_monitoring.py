@@ -105,7 +105,7 @@ def test_grpcurl_lists_and_calls_the_services(cluster, tmp_path):
         assert json.loads(grpcurl(*door, "grpc.health.v1.Health/Check")) == {"status": "SERVING"}
     assert "rpc Attach" in grpcurl(*local, "describe", "kvferry.v1.Worker")
     assert json.loads(grpcurl(*local, "kvferry.v1.Admin/Status"))["address"] == sidecar.address
-    assert json.loads(grpcurl(*peer, "kvferry.v1.Peer/Hello"))["version"] == 3
+    assert json.loads(grpcurl(*peer, "kvferry.v1.Peer/Hello"))["version"] == 4
 
 
 def test_the_proto_check_passes_additions_and_fails_a_break_until_it_is_declared(tmp_path):

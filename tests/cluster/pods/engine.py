@@ -36,6 +36,7 @@ class Engine:
             model=model,
             layout=LAYOUT,
             num_blocks=BLOCKS,
+            reuse=extra.get("reuse", False),
             timeout=60,
         )
         self.free, self.lent = queue.Queue(), {}
@@ -55,11 +56,31 @@ class Engine:
                 self.free.put(self.lent.pop(released.request_id))
             time.sleep(0.1)
 
-    def complete(self, request):
-        random = np.random.default_rng(zlib.crc32(request["prompt"].encode()))
+    def chat(self, request):
+        """Serves the first blocks of a prompt by itself, with whatever it can fetch of them."""
+        tokens, pages = self.compute(request["prompt"])
+        count, blocks = request["blocks"], self.free.get()
+        used, tokens = blocks[:count], tokens[: count * LAYOUT.block_tokens]
+        outcome = self.rank.fetch(uuid.uuid4().hex, used, tokens).result()
+        fetched, exact = outcome.valid_tokens // LAYOUT.block_tokens, True
+        for index, page in enumerate(pages):
+            layer = self.rank.layer(index)
+            exact &= np.array_equal(layer[used[:fetched]], page[:fetched])
+            layer[used[fetched:]] = page[fetched:count]
+        self.rank.share(used, tokens)
+        self.free.put(blocks)
+        return {"fetched": fetched, "exact": exact, "pod": NAME}
+
+    def compute(self, prompt):
+        random = np.random.default_rng(zlib.crc32(prompt.encode()))
         tokens = random.integers(0, 50_000, TOKENS)
         shape = (LAYOUT.layers, BLOCKS_PER_PROMPT, *self.rank.layer(0).shape[1:])
-        pages = random.integers(0, 256, shape, np.uint8)
+        return tokens, random.integers(0, 256, shape, np.uint8)
+
+    def complete(self, request):
+        if "blocks" in request:
+            return self.chat(request)
+        tokens, pages = self.compute(request["prompt"])
         layers = [self.rank.layer(index) for index in range(LAYOUT.layers)]
         name, blocks = uuid.uuid4().hex, self.free.get()
         params = request["kv_transfer_params"]

@@ -118,7 +118,17 @@ class Namespace:
         eventually(is_done, f"{workload} to be ready")
 
     def services(self):
-        return {one["metadata"]["name"]: one["spec"]["clusterIP"] for one in self.get("services")}
+        """Those that have an address of their own."""
+        found = {one["metadata"]["name"]: one["spec"]["clusterIP"] for one in self.get("services")}
+        return {name: address for name, address in found.items() if address != "None"}
+
+    def publish(self, service):
+        """Gives a headless Service's name the addresses that a cluster's DNS would, as of now."""
+        slices = self.get("endpointslices", f"--selector=kubernetes.io/service-name={service}")
+        endpoints = [one for each in slices for one in each["endpoints"] or ()]
+        addresses = [one["addresses"][0] for one in endpoints if one["conditions"]["ready"]]
+        names = "".join(f"{one} {service}.{self.name}.svc.cluster.local\n" for one in addresses)
+        (self.node_folder / "hosts" / f"{self.name}.{service}").write_text(names)
 
     def pods(self, label):
         return [Pod(self, one) for one in self.get("pods", f"--selector={label}")]
@@ -159,10 +169,10 @@ class Pod:
         findings = json.loads(self.run("kvferry", "doctor", "--json", *flags, container=container))
         return {finding["check"]: finding for finding in findings}
 
-    def status(self):
+    def status(self, container="kvferry"):
         # It exits 1 for a sidecar that is draining, and prints all the same.
         command = ["kvferry", "status", "--json"]
-        run = self.namespace.attempt("exec", self.name, "--container=kvferry", "--", *command)
+        run = self.namespace.attempt("exec", self.name, f"--container={container}", "--", *command)
         assert run.stdout, run.stderr
         return json.loads(run.stdout)
 

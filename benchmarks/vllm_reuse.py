@@ -7,8 +7,9 @@ with kvferry's reuse, and with the stock NixlConnector's bidirectional mode, for
 carries decode's reply to the next turn's prefill. A turn's time to first token is prefill's reply
 plus decode's own time to its first token.
 
-`costs` compares two engines that differ only in reuse, in alternate rounds. Their model is tiny, so
-that a step is as short as on a fast GPU and the connector's part in it is at its largest.
+`costs` compares two engines that differ only in reuse, and two that differ only in their sidecars'
+cache, in alternate rounds. Their model is tiny, so that a step is as short as on a fast GPU and the
+connector's part in it is at its largest.
 """
 
 from __future__ import annotations
@@ -57,8 +58,9 @@ class Engines:
             env |= more
         else:
             devices = {"UCX_NET_DEVICES": "lo"}
-            sidecar = self._cluster.sidecar(env=devices, transport=self._transport)
-            config = rig.kvferry_config(role, sidecar.socket, reuse=mode == "reuse")
+            size = "16MiB" if mode == "cache" else 0
+            sidecar = self._cluster.sidecar(env=devices, transport=self._transport, cache_size=size)
+            config = rig.kvferry_config(role, sidecar.socket, reuse=mode != "kvferry")
         flags |= {"dtype": "float32", "block_size": BLOCK, "kv_transfer_config": config}
         engine = rig.Engine(model, self.folder / f"{len(self._started)}.log", env, **flags)
         self._stack.callback(engine.kill)
@@ -178,12 +180,15 @@ def costs(args: argparse.Namespace) -> Json:
         model = tiny.save("dense", started.folder / "model")
         flags = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 32 << 20}
         off, on = (started.add(model, mode, "kv_producer", **flags) for mode in MODES[:2])
+        keeping = started.add(model, "cache", "kv_producer", **flags)
         peer = started.add(model, "reuse", "kv_consumer", **flags)
         started.wait_ready()
         # From this handoff on, each lookup goes to the peer's sidecar.
-        turn(on, peer, words(2), 1, {})
+        for engine in (on, keeping):
+            turn(engine, peer, words(2), 1, {})
         return {
             "step_ms": compare(step_ms, off, on, args.rounds),
+            "keeping_ms": compare(step_ms, on, keeping, args.rounds),
             "miss_ms": compare(miss_ms, off, on, args.rounds),
             "fetch_ms": round(statistics.median(fetch_ms(on, peer) for _ in range(args.rounds)), 2),
         }
@@ -201,7 +206,8 @@ def show(results: Json, args: argparse.Namespace) -> None:
     if cost := results.get("costs"):
         row = "{:<30}{:>9}{:>9}{:>9}{:>9}".format
         print(row("ms", "off", "on", "added", ""))
-        for name, key in ((f"decode step, {BATCH} requests", "step_ms"), ("a miss", "miss_ms")):
+        names = f"decode step, {BATCH} requests", "the same, keeping too", "a miss"
+        for name, key in zip(names, ("step_ms", "keeping_ms", "miss_ms"), strict=True):
             times = cost[key]
             print(row(name, *times.values(), f"{times['added'] / times['off']:.1%}"))
         print(row(f"a fetch of {2 * BLOCK} tokens", "", "", cost["fetch_ms"], ""))

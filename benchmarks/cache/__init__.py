@@ -1,0 +1,1 @@
+"""What the node's cache saves, and what it costs."""

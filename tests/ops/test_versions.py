@@ -26,12 +26,12 @@ def with_crc(body):
 
 
 def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
-    version, words = b"\x08\x63", "producer's sidecar speaks 3 and the consumer's speaks 99"
+    version, words = b"\x08\x63", "producer's sidecar speaks 4 and the consumer's speaks 99"
     keyed = first_field(version)
     with open_channel(cluster.sidecar(transport="tcp").address) as channel:
         for method, request in (("Renew", keyed), ("Release", keyed), ("Slots", version)):
             call = channel.unary_unary(f"/kvferry.v1.Peer/{method}")
-            for sent, expected in ((with_crc(request), words), (request, "not speak version 3")):
+            for sent, expected in ((with_crc(request), words), (request, "not speak version 4")):
                 with pytest.raises(grpc.RpcError) as error:
                     call(sent, timeout=30)
                 assert expected in error.value.details()
@@ -42,7 +42,7 @@ def test_every_call_from_a_peer_of_another_version_is_refused(cluster):
 
 
 def test_a_call_of_this_version_counts_only_with_its_crc(cluster):
-    key = b"\x08\x03" + b"\x12\x01e" + b"\x1a\x10" + bytes(16)
+    key = b"\x08\x04" + b"\x12\x01e" + b"\x1a\x10" + bytes(16)
     with open_channel(cluster.sidecar(transport="tcp", lease_ttl="100ms").address) as channel:
         renew = channel.unary_unary("/kvferry.v1.Peer/Renew")
         assert renew(with_crc(first_field(key)), timeout=30) == with_crc(bytes([8, 100]))
@@ -67,7 +67,7 @@ def test_a_load_from_a_producer_of_another_version_names_both(cluster, hello):
         finally:
             other.stop(None).wait()
     assert outcome.reason == "incompatible"
-    assert "producer's sidecar speaks 1 and the consumer's speaks 3" in outcome.message
+    assert "producer's sidecar speaks 1 and the consumer's speaks 4" in outcome.message
 
 
 def test_a_ticket_of_another_version_is_refused(cluster):

@@ -7,7 +7,8 @@ import pytest
 
 from cuda_stand_in.rig import HOST, Rig
 from gpu.exact import LONG, SHORT
-from harness.churn import churning, race
+from harness.churn import BLOCKS, churning, race
+from harness.fleet import room_for
 from harness.reuse import PATIENT, Engine, prompt
 
 
@@ -63,3 +64,30 @@ def test_a_sleeping_source_keeps_no_memory_and_shares_only_what_is_on_its_new_ch
                 memory.map((5,))
             assert source.rank.wake(30)
             assert asker.fetch(new, [source.source]).valid_tokens == 0
+
+
+@pytest.mark.parametrize("memory", ["malloc", "fd"])
+@pytest.mark.parametrize("theirs", [LONG, replace(SHORT, tp_size=2)], ids=["long", "short"])
+def test_blocks_are_kept_from_a_gpu_with_no_kernel_and_outlive_its_memory(theirs, memory):
+    with Rig(memory) as rig:
+        # Slots of 64 KiB make a long block cross in several pieces.
+        far, near = rig.ends("tcp", **PATIENT, cache_size="64MiB", staging_size="1MiB")
+        source, token_ids = engine(rig, far, 0, layout=theirs, num_blocks=32), prompt(330)
+        far.driver.take_calls()
+        source.keep(token_ids)
+        calls = far.driver.take_calls()
+        assert calls and "cuLaunchKernel" not in calls
+        source.forget()
+        source.close()
+        ours = replace(theirs, tp_size=1, order="LBNHC", block_tokens=32)
+        for sidecar, gpu in ((far, 0), (far, HOST), (near, 1)):
+            asker = engine(rig, sidecar, gpu, layout=ours, num_blocks=32)
+            assert asker.fetch(token_ids, [source.source]).valid_tokens == 320
+
+
+def test_a_cache_that_keeps_from_overwritten_gpu_blocks_yields_no_wrong_byte():
+    with Rig() as rig:
+        far, near = rig.ends("tcp", **PATIENT, cache_size=room_for(BLOCKS + 4))
+        with churning(far, "cuda_stand_in.churn", "churn_cache") as source:
+            race(engine(rig, near, 0), source, 100)
+        assert far.cache()["hit_blocks"]

@@ -287,7 +287,7 @@ def test_an_engine_whose_rank_has_slept_shares_and_fetches_again(pair):
     old += answer(old, 2 * BLOCK)
     own = hold(pair, prefill, new_prompt(2 * BLOCK))
     # This is how vLLM goes to sleep. Its workers must not be stepped until they have woken.
-    executor = SimpleNamespace(collective_rpc=lambda _: None)
+    executor = SimpleNamespace(collective_rpc=lambda *_, **__: None)
     core = SimpleNamespace(scheduler=prefill.scheduler, model_executor=executor)
     assert EngineCore.reset_prefix_cache(core) and prefill.idle()
     prefill.connector.unregister_kv_caches()

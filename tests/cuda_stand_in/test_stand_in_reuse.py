@@ -7,7 +7,7 @@ import pytest
 
 from cuda_stand_in.rig import HOST, Rig
 from gpu.exact import LONG, SHORT
-from harness.churn import BLOCKS, churning, race
+from harness.churn import BLOCKS, churning, race, race_cache
 from harness.fleet import room_for
 from harness.reuse import PATIENT, Engine, prompt
 
@@ -89,5 +89,4 @@ def test_a_cache_that_keeps_from_overwritten_gpu_blocks_yields_no_wrong_byte():
     with Rig() as rig:
         far, near = rig.ends("tcp", **PATIENT, cache_size=room_for(BLOCKS + 4))
         with churning(far, "cuda_stand_in.churn", "churn_cache") as source:
-            race(engine(rig, near, 0), source, 100)
-        assert far.cache()["hit_blocks"]
+            race_cache(engine(rig, near, 0), far, source, 100)

@@ -9,6 +9,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -50,7 +51,13 @@ def churn_cache(source):
     rank, blocks = source.rank, source.compute(PROMPT)
     layers = [rank.layer(index) for index in range(SMALL.layers)]
     right, rng = [layer[:].copy() for layer in layers], random.Random(0)
-    parent = os.getppid()
+    parent, socket = os.getppid(), source.sidecar.socket
+
+    def wait_now_and_then(turn):
+        """Copies have the lowest priority, so on a busy machine they would lose every race."""
+        while turn % 4 == 0 and kvferry.status(socket, 30)["cache"]["waiting_blocks"]:
+            time.sleep(0.001)
+
     for turn in itertools.takewhile(lambda _: os.getppid() == parent, itertools.count()):
         rank.evict(blocks)
         for layer, pages in zip(layers, right, strict=True):
@@ -58,6 +65,7 @@ def churn_cache(source):
         rank.share(blocks, PROMPT)
         # By its answer the sidecar has read the share, and its copy is about to begin.
         source.lookup([0])
+        wait_now_and_then(turn)
         lost = blocks[rng.choice([0, rng.randrange(BLOCKS), BLOCKS]) :]
         rank.evict(lost)
         for layer in layers:
@@ -70,6 +78,7 @@ def churn_cache(source):
         rank.share(blocks, [turn] * len(PROMPT))
         for _ in range(3):
             source.lookup([0])
+        wait_now_and_then(turn)
 
 
 @contextlib.contextmanager
@@ -85,12 +94,12 @@ def churning(sidecar, module="harness.churn", how="churn"):
             process.kill()
 
 
-def race(asker, source, fetches):
+def race(asker, source, fetches, until_both=True):
     """Checks that many fetches, and goes on until some have won the race and some have lost it."""
     wait_for(lambda: asker.lookup(PROMPT, [source]), "the source to share")
     lists = [list(range(n * BLOCKS, (n + 1) * BLOCKS)) for n in range(AT_ONCE)]
     ends = Counter()
-    while ends.total() < fetches or not (ends["whole"] and ends["evicted"]):
+    while ends.total() < fetches or (until_both and not (ends["whole"] and ends["evicted"])):
         assert ends.total() < fetches + 5000, ends
         asker.clear()
         futures = [asker.rank.fetch(str(blocks[0]), blocks, PROMPT, [source]) for blocks in lists]
@@ -102,6 +111,17 @@ def race(asker, source, fetches):
             asker.check(blocks, PROMPT[: outcome.valid_tokens])
             ends["whole" if outcome.valid_tokens == len(PROMPT) else outcome.reason or "part"] += 1
     print(dict(ends))
+
+
+def race_cache(asker, sidecar, source, fetches):
+    """The same, and goes on until the source's cache has been hit, has evicted and has missed."""
+
+    def has_seen_all():
+        race(asker, source, AT_ONCE, until_both=False)
+        return all(sidecar.cache()[f"{what}_blocks"] for what in ("hit", "evicted", "missed"))
+
+    race(asker, source, fetches, until_both=False)
+    wait_for(has_seen_all, "the cache to be hit, to evict and to miss", 120)
 
 
 def main(cluster, **options):

@@ -49,6 +49,7 @@ struct Load {
     request: Request,
     ids: Vec<u32>,
     is_fetch: bool,
+    is_written: bool,
     began: u64,
 }
 
@@ -135,8 +136,12 @@ impl Consumer {
 
     /// Writes a range of a stream. Once the load has ended its loan is recalled, and nothing is written.
     pub fn write(&mut self, id: LoadId, plan: &Plan, range: Range<u64>, bytes: &[u8]) {
-        let Some(load) = self.loads.get(&id) else { return };
+        let Some(load) = self.loads.get_mut(&id) else { return };
         let pool = &mut self.pools[load.request.rank as usize];
+        // An opaque page has no token that outlasts a write, wherever in it that falls.
+        if !std::mem::replace(&mut load.is_written, true) {
+            pool.blank(&load.ids, pool.spared(load.request.cached)..load.request.cached);
+        }
         let tokens = load.request.prompt.tokens;
         let runs = plan.runs(&pool.blocks(&load.ids, tokens, tokens), range).unwrap();
         pool.scatter(&runs, load.lent(pool), bytes.iter().copied());
@@ -349,9 +354,8 @@ impl World {
         let pool = &mut consumer.pools[rank as usize];
         let ids = pool.take(prompt.tokens);
         pool.compute(&prompt, &ids, 0..cached);
-        consumer
-            .loads
-            .insert(id, Load { request, ids, is_fetch: chain.is_some(), began: self.clock.now });
+        let (is_fetch, began) = (chain.is_some(), self.clock.now);
+        consumer.loads.insert(id, Load { request, ids, is_fetch, is_written: false, began });
         let mut request =
             LoadRequest { cached: Tokens(cached), chain, ..self.request(at, rank, prompt) };
         if let Some(Source { engine: Some(engine), sidecars }) = source {

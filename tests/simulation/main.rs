@@ -68,8 +68,10 @@ const MUST_BE_SEEN: [&str; 45] = [
     "write: landed in a quarantined slot",
 ];
 
-/// In these, a range is damaged four times, though a sound path is there or has just come back.
-const RARE_SEEDS: [u64; 4] = [42893, 44664, 63937, 78030];
+/// In the first four, a range is damaged four times, though a sound path is there or has just come back.
+/// In the fifth, an opaque page lacks only bytes of its cached tokens. In the last, a fetch is given up
+/// on a silent path before that has been found out, and a load waits behind it.
+const RARE_SEEDS: [u64; 6] = [42893, 44664, 63937, 78030, 20767, 87399];
 
 fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|value| value.parse().expect("a whole number"))

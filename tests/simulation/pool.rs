@@ -104,8 +104,12 @@ impl Pool {
 
     /// Overwrites the blocks at once, as their next request would.
     pub fn give_back(&mut self, ids: Vec<u32>) {
-        self.fill(&ids, 0..ids.len() as u32 * self.block_tokens(), |_, _, _| [BLANK; 4]);
+        self.blank(&ids, 0..ids.len() as u32 * self.block_tokens());
         self.free.extend(ids);
+    }
+
+    pub fn blank(&mut self, ids: &[u32], tokens: Range<u32>) {
+        self.fill(ids, tokens, |_, _, _| [BLANK; 4]);
     }
 
     pub fn is_all_free(&self) -> bool {

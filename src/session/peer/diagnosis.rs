@@ -31,16 +31,18 @@ pub enum Finding {
     Overtaken { crawls: bool },
 }
 
-/// `rivals` are the other paths that are up and could carry the same streams.
+/// `unsettled` is when the oldest write of an ended load began to wait for the path. `rivals` are the
+/// other paths that are up and could carry the same streams.
 pub fn examine(
     cx: &Context,
     peer: &Liveness,
     path: &Path,
     attempts: &[&Attempt],
+    unsettled: Option<Instant>,
     rivals: &[&Path],
 ) -> Option<Finding> {
     let method = path.traits()?.method;
-    let waiting = attempts.iter().filter_map(|attempt| attempt.waiting_since);
+    let waiting = attempts.iter().filter_map(|attempt| attempt.waiting_since).chain(unsettled);
     let since = waiting.min().filter(|_| method != Method::Copy)?.max(path.heard);
     let twins = || rivals.iter().filter(|rival| rival.tier == path.tier);
     let patience =

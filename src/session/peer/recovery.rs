@@ -91,6 +91,10 @@ impl Scheduler {
 
     fn take_down(&mut self, cx: &mut Context, id: PathId, rest: Duration) {
         self.retry_all(cx, id);
+        // The path's next endpoint is not to be blamed for this one's writes.
+        for push in self.unsettled.values_mut() {
+            push.wait.take_if(|(path, _)| *path == id);
+        }
         self.paths.take_down(cx, id, rest);
     }
 
@@ -119,7 +123,9 @@ impl Scheduler {
             let attempts: Vec<_> = self.attempts.values().filter(|one| one.path == id).collect();
             let Some(path) = self.paths.get(id) else { continue };
             let rivals = self.paths.rivals(id);
-            let finding = diagnosis::examine(cx, &self.peer, path, &attempts, &rivals);
+            let waits = self.unsettled.values().filter_map(|push| push.wait);
+            let unsettled = waits.filter(|(path, _)| *path == id).map(|(_, since)| since).min();
+            let finding = diagnosis::examine(cx, &self.peer, path, &attempts, unsettled, &rivals);
             let now = cx.now;
             let transport = path.transport.name;
             let address = path.target.address.clone();

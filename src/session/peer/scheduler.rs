@@ -36,6 +36,13 @@ pub enum Update {
     Failed(Failure),
 }
 
+/// A push of an ended load, whose write may still land.
+pub struct Unsettled {
+    session: SessionId,
+    /// Its path, and since when it has waited for that. It shows the path's silence as an attempt does.
+    pub wait: Option<(PathId, Instant)>,
+}
+
 pub struct Scheduler {
     pub paths: Paths,
     pub streams: BTreeMap<StreamKey, Stream>,
@@ -43,8 +50,7 @@ pub struct Scheduler {
     queues: VecDeque<Queue>,
     pub attempts: BTreeMap<FetchId, Attempt>,
     pub fencing: BTreeMap<FetchId, (StreamKey, Range<u64>, Damage)>,
-    /// The pushes of ended loads, whose writes may still land.
-    unsettled: BTreeMap<FetchId, SessionId>,
+    pub unsettled: BTreeMap<FetchId, Unsettled>,
     pub peer: Liveness,
     /// The peer's setting.
     checksums: Checksums,
@@ -144,7 +150,8 @@ impl Scheduler {
             let Some(attempt) = self.withdraw(cx, id) else { continue };
             cx.act(PeerAction::Fence(id));
             if attempt.phase == Phase::Pushing {
-                self.unsettled.insert(id, session);
+                let wait = attempt.waiting_since.map(|since| (attempt.path, since));
+                self.unsettled.insert(id, Unsettled { session, wait });
             } else {
                 cx.act(PeerAction::Forget { fetch: id, settled: true });
             }
@@ -155,7 +162,7 @@ impl Scheduler {
     /// them, or never to have begun them.
     pub fn forget(&mut self, cx: &mut Context, session: SessionId, settled: bool) {
         self.remove(cx, session);
-        for (fetch, _) in self.unsettled.extract_if(.., |_, owner| *owner == session) {
+        for (fetch, _) in self.unsettled.extract_if(.., |_, push| push.session == session) {
             cx.act(PeerAction::Forget { fetch, settled });
         }
     }
@@ -181,8 +188,11 @@ impl Scheduler {
         // A write that has failed may still land, and the session's last word will not cover it.
         let settled = matches!(message, ToConsumer::Pushed { .. } | ToConsumer::Declined(_));
         let is_over = settled || matches!(message, ToConsumer::FetchFailed { .. });
-        if is_over && self.unsettled.get(&id) == Some(&session) {
-            self.unsettled.remove(&id);
+        if is_over && self.unsettled.get(&id).is_some_and(|push| push.session == session) {
+            let wait = self.unsettled.remove(&id).and_then(|push| push.wait);
+            if let (Some((path, _)), ToConsumer::Pushed { .. }) = (wait, &message) {
+                self.paths.get_mut(path).into_iter().for_each(|path| path.received(cx, cx.now, 0));
+            }
             return cx.act(PeerAction::Forget { fetch: id, settled });
         }
         self.advance(cx, id, |attempt, now| match attempt.stream.0 == session {

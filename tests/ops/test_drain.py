@@ -115,8 +115,10 @@ def test_a_rolling_restart_under_load_fails_no_lease_offered_before_the_signal(c
         while open_leases[producer] or sidecar.process.poll() is None:
             step(others)
         assert sidecar.process.returncode == 0
+        wait_for(lambda p=producer: not p.attached, "the rank to notice")
         sidecar.start()
-        wait_for(lambda s=sidecar: step(others) or s.status()["ranks"], "the rank to attach")  # noqa: B023
+        # The sidecar lists a rank before the rank has heard so, and until then its offers are lost.
+        wait_for(lambda p=producer, o=others: step(o) or p.attached, "the rank to attach")
     while any(open_leases.values()):
         step([])
     cluster.wait_idle()

@@ -256,7 +256,7 @@ def test_a_batch_that_the_client_drops_clears_the_view(rig, monkeypatch):
     rank.publish_events(batch(stored([1])))
     router.until([1])
     with monkeypatch.context() as patch:
-        patch.setattr("kvferry.client.rank._MAX_BACKLOG", 0)
+        patch.setattr("kvferry.client.rank.MAX_BACKLOG", 0)
         rank.publish_events(batch(removed([1])))
     rank.publish_events(batch(stored([2])))
     assert router.events() == [CLEARED]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import operator
-import os
 import threading
 import time
 from collections.abc import Mapping, Sequence, Set
@@ -19,12 +18,13 @@ import numpy as np
 import numpy.typing as npt
 
 from kvferry.client.admin import SocketPath, find_socket
+from kvferry.client.attachment import MAX_BACKLOG, Attachment, Hooks
 from kvferry.client.claim import Claim
 from kvferry.client.errors import Error
 from kvferry.client.events import BYPASS_REMOTE_PREFILL, Events
 from kvferry.client.ids import BlockIds, Blocks, TokenIds, read_blocks
 from kvferry.client.layout import Layout, PoolLayout
-from kvferry.client.link import Link, Unavailable
+from kvferry.client.link import Link
 from kvferry.client.message import Message
 from kvferry.client.naming import read_identity
 from kvferry.client.outcome import PHASES, Outcome, Pending, Released, pending_outcome
@@ -37,12 +37,9 @@ from kvferry.v1 import worker_pb2 as pb
 
 logger = logging.getLogger("kvferry")
 
-# Messages that may wait for a sidecar that has stopped reading.
-_MAX_BACKLOG = 1 << 16
 _MAX_EXTRA_BYTES = 1 << 20
 # Mapping a large pool takes a while, however soon the sidecar answered.
 _ATTACH_SECONDS = 30.0
-_RETRY_SECONDS = 0.05
 _PROGRESS_SECONDS = 0.1
 
 
@@ -113,25 +110,19 @@ class _Load:
 
 
 class Rank:
-    """Made by `attach`. Safe to call from any thread. It attaches again after a sidecar restart.
-
-    It belongs to the process that attached it. A forked child has neither its thread nor its
-    sockets, and may have inherited its lock while it was held, so each call checks that first.
-    """
+    """Made by `attach`. Safe to call from any thread. It attaches again after a sidecar restart."""
 
     def __init__(
         self, socket: str, pool: Pool, request: pb.Attach, timeout: float, reuse: bool = False
     ) -> None:
-        self._pid = os.getpid()
+        hooks = Hooks(self._connect, self._greet, self._receive, self._end_lookups, self._end_all)
+        self._attachment = Attachment(socket, hooks)
         self._socket = socket
         self._pool = pool
         self._request = request
-        self._lock = threading.Lock()
+        self._lock = self._attachment.lock
         # Held while it falls asleep, wakes or is renamed, so that a rename never ends a sleep.
         self._changing = threading.Lock()
-        self._closed = threading.Event()
-        # Whether it is closed only until `wake`.
-        self._asleep = False
         self._leases: dict[str, _Lease] = {}
         self._loads: dict[str, _Load] = {}
         self._holds: dict[str, Claim] = {}
@@ -143,17 +134,17 @@ class Rank:
         self._progress: pb.Progress | None = None
         self._progress_sent = 0.0
         self._reuse = Reuse(pool) if reuse else None
-        link = self._first_link(timeout)
-        self._link: Link | None = link
-        #: What tickets should name for this rank: its sidecar's advertised address.
-        self.address = link.address
-        self._thread = threading.Thread(target=self._run, args=(link,), name="kvferry", daemon=True)
-        self._thread.start()
+        self._attachment.open(timeout)
+
+    @property
+    def address(self) -> str:
+        """What tickets should name for this rank: its sidecar's advertised address."""
+        return self._attachment.address
 
     @property
     def attached(self) -> bool:
         """False between the loss of a sidecar and the attachment to the next, and in a child."""
-        return self._link is not None and os.getpid() == self._pid
+        return self._attachment.attached
 
     def layer(self, index: int, *, cache: int = 0, part: int = 0) -> npt.NDArray[np.uint8]:
         """A writable view ``[block, head, token, cell]`` of a host pool's layer."""
@@ -173,7 +164,7 @@ class Rank:
 
         With ``ready_tokens``, only that many tokens are written so far, and `extend` adds the rest.
         """
-        self._check_process()
+        self._attachment.check_process()
         ids, tokens = read_blocks(block_ids), ticket_tokens(ticket)
         prompt, digest = name_prompt(token_ids, tokens, context)
         if self._request.role == "kv_consumer":
@@ -195,18 +186,18 @@ class Rank:
         message = Message(pb.WorkerMessage(offer=offer)).with_arrays("offer.blocks.ids", blocks)
         with self._lock:
             self._check_new(request_id, self._leases)
-            if self._send(message.with_digest("offer.digest", digest)):
+            if self._attachment.send(message.with_digest("offer.digest", digest)):
                 self._leases[request_id] = lease
             else:
                 cause = "refused" if self._link else "sidecar_lost"
-                self._released.append(Released(request_id, cause, self._why_unsent()))
+                self._released.append(Released(request_id, cause, self._attachment.why_unsent()))
                 self._release(lease.claim)
 
     def extend(
         self, request_id: str, block_ids: BlockIds, ready_tokens: int, extra: bytes = b""
     ) -> None:
         """Grows a lease. Does nothing if it has ended, which the caller may not have seen yet."""
-        self._check_process()
+        self._attachment.check_process()
         ids = read_blocks(block_ids)
         with self._lock:
             lease = self._leases.get(request_id)
@@ -218,11 +209,11 @@ class Rank:
             lease.ready_tokens = ready_tokens
             extend = pb.Extend(request_id=request_id, ready_tokens=ready_tokens, extra=extra)
             message = Message(pb.WorkerMessage(extend=extend))
-            self._send(message.with_arrays("extend.blocks.ids", blocks))
+            self._attachment.send(message.with_arrays("extend.blocks.ids", blocks))
 
     def poll_released(self) -> list[Released]:
         """The leases that have ended since the last call. Their blocks are the engine's again."""
-        self._check_process()
+        self._attachment.check_process()
         with self._lock:
             released, self._released = self._released, []
         return released
@@ -238,14 +229,14 @@ class Rank:
 
         With ``token_ids``, `cancel` also releases the ticket, if it was made for that prompt.
         """
-        self._check_process()
+        self._attachment.check_process()
         claim = Claim.of(ticket, token_ids, context)
         message = claim.hold(_checked(request_id))
         with self._lock:
-            if len(self._holds) >= _MAX_BACKLOG:
+            if len(self._holds) >= MAX_BACKLOG:
                 del self._holds[next(iter(self._holds))]
             self._holds[request_id] = claim
-            if not self._send(message):
+            if not self._attachment.send(message):
                 claim.shrink()
 
     def load(
@@ -266,7 +257,7 @@ class Rank:
         With reuse and the policy ``recompute``, a load whose lease is gone fetches instead: the
         tokens and the context in ``or_fetch``, or else its own, unless those are a `Digest`.
         """
-        self._check_process()
+        self._attachment.check_process()
         ids, tokens = read_blocks(block_ids), ticket_tokens(ticket)
         prompt, digest = name_prompt(token_ids, tokens, context)
         bypassed = BYPASS_REMOTE_PREFILL in annotations
@@ -296,7 +287,7 @@ class Rank:
             if self._reuse:
                 self._reuse.evict_lent(blocks, cached_tokens)
             sent = both and self._send_spare(both)
-            if sent or self._send(message.with_digest("load.digest", digest)):
+            if sent or self._attachment.send(message.with_digest("load.digest", digest)):
                 if covered:
                     load.valid_tokens = self._pool.untouched(cached_tokens)
                 self._loads[request_id] = load
@@ -350,7 +341,7 @@ class Rank:
     ) -> Future[int]:
         """The tokens of the longest prefix on offer. It may be gone when it is fetched.
 
-        Without ``sources``, its own sidecar, its partners and ``--reuse-from`` are asked.
+        Without ``sources``, its partners, the node's cache and ``--reuse-from`` are asked.
         """
 
         def send(lookup: pb.Lookup, tokens: Tokens) -> bool:
@@ -390,7 +381,7 @@ class Rank:
 
     def cancel(self, request_id: str) -> None:
         """Ends a load, a fetch or a hold. Blocks are lent until the future resolves."""
-        self._check_process()
+        self._attachment.check_process()
         with self._lock:
             hold = self._holds.pop(request_id, None)
             load = self._loads.get(request_id)
@@ -407,7 +398,7 @@ class Rank:
         self, ticket: object, token_ids: TokenIds | Digest | None = None, context: bytes = b""
     ) -> None:
         """Ends the ticket's leases. With ``token_ids``, only if it was made for that prompt."""
-        self._check_process()
+        self._attachment.check_process()
         claim = Claim.of(ticket, token_ids, context)
         if token_ids is None or claim.digest:
             with self._lock:
@@ -419,10 +410,10 @@ class Rank:
         On the ticket's own engine, call it on every rank: loads that wait for the ticket then end.
         On any other, it ends the ticket's leases unless a load of them has come.
         """
-        self._check_process()
+        self._attachment.check_process()
         reject = pb.Reject(ticket=encode_ticket(ticket))
         with self._lock:
-            self._send(Message(pb.WorkerMessage(reject=reject)))
+            self._attachment.send(Message(pb.WorkerMessage(reject=reject)))
 
     def report_progress(self, requests: int, *, offers_on_arrival: bool = False) -> None:
         """Call as each step begins, with how many accepted requests are not finished or offered.
@@ -430,7 +421,7 @@ class Rank:
         A drain then waits for those. With ``offers_on_arrival``, the engine promises to offer each
         derived ticket in the step after its request arrives, so that no load waits long in vain.
         """
-        self._check_process()
+        self._attachment.check_process()
         if not 0 <= requests < 1 << 32:
             raise Error(f"requests is {requests}; it must be a count")
         with self._lock:
@@ -445,7 +436,7 @@ class Rank:
 
     def publish_events(self, payload: bytes) -> None:
         """Sends one msgpack batch of KV events. If it cannot be sent, routers hear a clear."""
-        self._check_process()
+        self._attachment.check_process()
         if not self._request.HasField("events") or self._request.events.source:
             raise Error("to publish events, attach with events=kvferry.Events() and no source")
         if not isinstance(payload, bytes):
@@ -453,7 +444,7 @@ class Rank:
         with self._lock:
             self._batches += 1
             # Events never take the room of offers and loads.
-            if self._link is None or self._link.backlog() >= _MAX_BACKLOG // 2:
+            if self._link is None or self._link.backlog() >= MAX_BACKLOG // 2:
                 return
             publish = pb.Publish(sequence=self._batches, payload=payload)
             if not self._link.send(Message(pb.WorkerMessage(publish=publish))):
@@ -466,28 +457,27 @@ class Rank:
 
         In a forked child it does nothing, so that the child can leave a ``with`` block.
         """
-        if os.getpid() != self._pid:
-            return
-        self._detach(to_sleep=False)
+        if self._attachment.is_ours:
+            self._attachment.detach(to_sleep=False)
 
     def sleep(self) -> None:
         """Detaches as `close` does, so that the pool's memory may be unmapped, until `wake`.
 
         Meanwhile offers and loads end as they do without a sidecar.
         """
-        self._check_may_wait("sleep")
+        self._attachment.check_may_wait("sleep")
         with self._changing:
-            self._detach(to_sleep=True)
+            self._attachment.detach(to_sleep=True)
 
     def wake(self, timeout: float = 10.0) -> bool:
         """Attaches again, with the memory that is now at the pool's addresses.
 
         Returns whether it is attached within ``timeout`` seconds. If not, it keeps trying.
         """
-        self._check_may_wait("wake")
+        self._attachment.check_may_wait("wake")
         with self._changing:
-            self._start_again()
-        return self._wait_attached(timeout)
+            self._attachment.resume()
+        return self._attachment.wait_attached(timeout)
 
     def rename(
         self, model: str, settings: Mapping[str, str] | None = None, timeout: float = 10.0
@@ -498,15 +488,15 @@ class Rank:
         `sleep` does, and then as `wake` does. A rank that is asleep stays so. With the identity
         that it already has, it only returns `attached`.
         """
-        self._check_may_wait("be renamed")
+        self._attachment.check_may_wait("be renamed")
         settings = read_identity(model, settings)
         with self._changing:
             with self._lock:
-                self._check_open()
+                self._attachment.check_open()
             if (model, settings) == (self._request.model, dict(self._request.settings)):
                 return self.attached
-            was_asleep = self._asleep
-            self._detach(to_sleep=True)
+            was_asleep = self._attachment.asleep
+            self._attachment.detach(to_sleep=True)
             request = pb.Attach()
             request.CopyFrom(self._request)
             request.ClearField("settings")
@@ -515,35 +505,8 @@ class Rank:
             if self._reuse:
                 self._reuse.evict_all()
             if not was_asleep:
-                self._start_again()
-        return self._wait_attached(timeout)
-
-    def _start_again(self) -> None:
-        if self._asleep:
-            self._thread.join()
-        with self._lock:
-            if self._asleep:
-                self._asleep = False
-                self._closed.clear()
-                self._thread = threading.Thread(target=self._run, name="kvferry", daemon=True)
-                self._thread.start()
-
-    def _wait_attached(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        while not self.attached and time.monotonic() < deadline:
-            if self._closed.wait(_RETRY_SECONDS / 10):
-                break
-        return self.attached
-
-    def _detach(self, to_sleep: bool) -> None:
-        with self._lock:
-            self._asleep = to_sleep and (self._asleep or not self._closed.is_set())
-            self._closed.set()
-            if self._link is not None:
-                self._link.hang_up()
-            thread = self._thread
-        if threading.current_thread() is not thread:
-            thread.join()
+                self._attachment.resume()
+        return self._attachment.wait_attached(timeout)
 
     def __enter__(self) -> Rank:
         return self
@@ -551,52 +514,26 @@ class Rank:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise Error(
-                f"this rank was attached by process {self._pid}, and this is a forked child of it; "
-                "call kvferry.attach after the fork, in the process that uses the rank"
-            )
-
-    def _check_may_wait(self, verb: str) -> None:
-        self._check_process()
-        if threading.current_thread() is self._thread:
-            raise Error(
-                f"a future's callback cannot wait for the rank to {verb}; use another thread"
-            )
+    @property
+    def _link(self) -> Link | None:
+        return self._attachment.link
 
     def _reusing(self) -> Reuse:
-        self._check_process()
+        self._attachment.check_process()
         if self._reuse is None:
             raise Error("this rank has no reuse; attach with reuse=True")
         return self._reuse
 
-    def _check_open(self) -> None:
-        if self._closed.is_set() and not self._asleep:
-            raise Error("this rank is closed; attach again")
-
     def _check_new(self, request_id: str, active: dict[str, _Lease] | dict[str, _Load]) -> None:
-        self._check_open()
+        self._attachment.check_open()
         if request_id in active:
             raise Error(f"request id {request_id!r} is already active; wait for it to end")
-
-    def _send(self, message: Message) -> bool:
-        if self._link is None or self._link.backlog() >= _MAX_BACKLOG:
-            return False
-        return self._link.send(message)
 
     def _send_spare(self, message: Message) -> bool:
         return self._reusing().send(self._link, message)
 
-    def _why_unsent(self) -> str:
-        if self._link is not None:
-            return f"the sidecar has {self._link.backlog()} messages unread, or this is over 16 MiB"
-        if self._asleep:
-            return "this rank is asleep or being renamed; it attaches again afterwards"
-        return f"the sidecar at {self._socket} is gone; this rank attaches again when it is back"
-
     def _release(self, claim: Claim) -> None:
-        if not self._send(claim.release()) and len(self._unsent) < _MAX_BACKLOG:
+        if not self._attachment.send(claim.release()) and len(self._unsent) < MAX_BACKLOG:
             claim.shrink()
             self._unsent.append(claim)
 
@@ -609,7 +546,7 @@ class Rank:
             return Outcome("cancelled", load.valid_tokens)
         status = "recompute" if self._request.on_load_failure == "recompute" else "failed"
         status = "fetched" if load.fetch else status
-        why = self._reusing().limit if load.fetch and self._link else self._why_unsent()
+        why = self._reusing().limit if load.fetch and self._link else self._attachment.why_unsent()
         return Outcome(status, load.valid_tokens, reason, why)
 
     def _connect(self) -> Link:
@@ -619,34 +556,16 @@ class Rank:
             self._reuse.attached(link)
         return link
 
-    def _first_link(self, timeout: float) -> Link:
-        deadline = time.monotonic() + timeout
-        while True:
-            try:
-                return self._connect()
-            except Unavailable as error:
-                if time.monotonic() >= deadline:
-                    raise Error(
-                        f"no sidecar answered at {self._socket} within {timeout:g} s ({error}); "
-                        f"start one with `kvferry serve --socket {self._socket} --listen HOST:PORT`"
-                    ) from None
-                time.sleep(_RETRY_SECONDS)
-
-    def _run(self, first: Link | None = None) -> None:
-        link = first or self._attach_again()
-        while link is not None:
-            for message in link.messages():
-                self._receive(message)
-            with self._lock:
-                self._link = None
-            if self._reuse:
-                self._reuse.lookups.end_all()
-            link.wait_detached()
-            link.close()
-            self._end_all()
-            if not self._closed.is_set():
-                logger.warning("lost the sidecar at %s; attaching again", self._socket)
-            link = self._attach_again()
+    def _greet(self, link: Link) -> None:
+        for claim in self._unsent:
+            link.send(claim.release())
+        self._unsent.clear()
+        if self._reuse:
+            self._reuse.send_owed(link)
+        if self._progress is not None:
+            link.send(Message(pb.WorkerMessage(progress=self._progress)))
+        for request_id, claim in self._holds.items():
+            link.send(claim.hold(request_id))
 
     def _receive(self, message: pb.SidecarMessage) -> None:
         if message.HasField("released"):
@@ -670,9 +589,13 @@ class Rank:
                     Outcome(got.status, got.valid_tokens, reason, text, *route, got.extra, seconds)
                 )
 
+    def _end_lookups(self) -> None:
+        if self._reuse:
+            self._reuse.lookups.end_all()
+
     def _end_all(self) -> None:
         with self._lock:
-            closed = self._closed.is_set()
+            closed = self._attachment.closed.is_set()
             for request_id, lease in self._leases.items():
                 self._released.append(
                     Released(request_id, "released" if closed else "sidecar_lost")
@@ -686,35 +609,6 @@ class Rank:
             self._loads.clear()
         for future, outcome in ends:
             future.set_result(outcome)
-
-    def _attach_again(self) -> Link | None:
-        pause = _RETRY_SECONDS
-        while not self._closed.wait(pause):
-            try:
-                link = self._connect()
-            except Unavailable:
-                pause = min(pause * 1.1, 0.5)
-                continue
-            except Exception as error:
-                logger.error("cannot attach again to %s: %s", self._socket, error)
-                pause = 2.0
-                continue
-            with self._lock:
-                self._link, self.address = link, link.address
-                for claim in self._unsent:
-                    link.send(claim.release())
-                self._unsent.clear()
-                if self._reuse:
-                    self._reuse.send_owed(link)
-                if self._progress is not None:
-                    link.send(Message(pb.WorkerMessage(progress=self._progress)))
-                for request_id, claim in self._holds.items():
-                    link.send(claim.hold(request_id))
-                if self._closed.is_set():
-                    link.hang_up()
-            logger.info("attached again to the sidecar at %s", self._socket)
-            return link
-        return None
 
 
 def _load_or_fetch(

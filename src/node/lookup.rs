@@ -57,6 +57,7 @@ impl Machine for State {
 pub(super) struct LookupDriver {
     driver: Arc<Driver<State>>,
     shelves: Arc<Shelves>,
+    asks_neighbours: bool,
 }
 
 impl LookupDriver {
@@ -64,10 +65,11 @@ impl LookupDriver {
         machine: Lookups,
         consumer: Arc<ConsumerDriver>,
         shelves: Arc<Shelves>,
+        asks_neighbours: bool,
         control: Handle,
     ) -> Self {
         let driver = Driver::new(State { machine, callers: BTreeMap::new(), consumer, control });
-        Self { driver, shelves }
+        Self { driver, shelves, asks_neighbours }
     }
 
     /// Runs the timers, for ever.
@@ -93,12 +95,13 @@ impl LookupDriver {
         };
         let (shape, tokens) = (shelf.shape.clone(), prompt.tokens());
         let (asker, is_open) = (shelf.who.engine.clone(), named.is_empty());
+        let asks_neighbours = is_open && self.asks_neighbours;
         let hash = move || Lookup {
             chain: Arc::new(shape.chain(&prompt)),
             shape,
             asker,
             sources,
-            asks_neighbours: is_open,
+            asks_neighbours,
             asks_fleet: is_open,
             excluded: Vec::new(),
         };

@@ -60,6 +60,7 @@ impl Services {
         let cache = (settings.cache_bytes > 0).then(open_cache).transpose()?;
         let own = Own { sidecar, address: settings.advertise.clone(), has_cache: cache.is_some() };
         let timing = Timing::new(settings.lookup_timeout);
+        let asks_neighbours = settings.shares_widely();
         let producer = Arc::new(ProducerDriver::new(
             sidecar,
             &settings,
@@ -86,6 +87,7 @@ impl Services {
             Lookups::new(timing, own),
             consumer.clone(),
             shelves.clone(),
+            asks_neighbours,
             control,
         );
         Ok(Self {

@@ -43,6 +43,11 @@ impl Settings {
         [&self.advertise].into_iter().chain(&self.also_advertise)
     }
 
+    /// Whether the operator has asked for reuse between engines that are not partners.
+    pub fn shares_widely(&self) -> bool {
+        self.cache_bytes > 0 || !self.reuse_from.is_empty()
+    }
+
     pub fn is_own(&self, address: &Address) -> bool {
         self.addresses().any(|own| own == address)
     }

@@ -15,6 +15,7 @@ from harness import ROOT, SMALL, wait_for
 from harness.fleet import BLOCK_BYTES, keeping, room_for
 from harness.operate import kvferry as command
 from harness.reuse import Engine, prompt
+from harness.sidecar import free_port
 
 WIDE = replace(SMALL, layers=4, heads=4)
 MLA = replace(SMALL, heads=1)
@@ -52,6 +53,18 @@ def test_by_default_nothing_is_kept(cluster):
     engine.forget()
     assert engine.fetch(tokens).valid_tokens == 0
     assert not any(cluster.sidecar().cache().values())
+
+
+@pytest.mark.parametrize("flag", ["neither", "cache_size", "reuse_from"])
+def test_engines_on_one_sidecar_see_each_other_only_if_it_has_either_flag(cluster, flag):
+    """The cache is too small for the prompt, so all of it can only be the other engine's."""
+    address = f"127.0.0.1:{free_port()}"
+    flags = {"neither": {}, "cache_size": {flag: "64KiB"}, "reuse_from": {flag: address}}[flag]
+    sidecar = keeping(cluster, **{"listen": address, "cache_size": "0"} | flags)
+    first, second = Engine(cluster, sidecar), Engine(cluster, sidecar)
+    first.serve(tokens := prompt(320))
+    wait_for(lambda: second.rank.lookup(tokens, [first.source]).result(30) == 320, "the share")
+    assert second.lookup(tokens) == (0 if flag == "neither" else 320)
 
 
 def test_an_engine_gets_its_own_prefix_back_after_an_eviction_and_a_sleep(cluster):

@@ -2,7 +2,7 @@
 //! every block that is here has its whole prefix here.
 //!
 //! A use is written on a prefix's last block alone, and passes to the block before when that goes. So
-//! no operation but reading a prefix out takes longer for a longer prefix.
+//! neither a use nor an eviction takes longer for a longer prefix.
 
 use std::{
     collections::BTreeSet,
@@ -83,7 +83,7 @@ impl Tree {
 
     /// The longest prefix of a chain that is here, and the block in which it ends.
     pub fn find(&self, chain: &Chain) -> Option<(Tokens, BlockId)> {
-        let block = |tokens: u32| self.get(chain.keys()[(tokens / chain.grain()) as usize - 1]);
+        let block = |tokens: u32| self.get(chain.key_of(Tokens(tokens))?);
         let most = chain.tokens().0;
         let stride = lcm(self.unit(), chain.grain())?;
         let whole = last_present((most / stride) as usize, |count| block(count as u32 * stride));

@@ -159,14 +159,19 @@ impl Feed {
 
     /// A rank has left. What the node keeps is of no use to routers until the engine is back.
     pub fn leave(&self) {
-        self.change_mirror(&mut self.state.lock(), |mirror| mirror.is_shown = false);
-        self.clear();
+        self.hide(&mut self.state.lock());
     }
 
     /// Clears the view, and passes nothing more on.
     pub fn end(&self) {
-        self.state.lock().ended = true;
-        self.leave();
+        let state = &mut *self.state.lock();
+        state.ended = true;
+        self.hide(state);
+    }
+
+    fn hide(&self, state: &mut State) {
+        self.change_mirror(state, |mirror| mirror.is_shown = false);
+        self.reset(state);
     }
 
     pub fn hear(&self, news: &News) {
@@ -216,9 +221,7 @@ impl Feed {
         let before = told(&state.mirror);
         change(&mut state.mirror);
         if told(&state.mirror) != before {
-            state.snapshot = None;
-            let payload = state.snapshot().payload;
-            self.append(state, payload);
+            self.append_snapshot(state);
         }
     }
 
@@ -328,10 +331,14 @@ impl Feed {
         state.view = View::default();
         if !std::mem::replace(&mut state.cleared, true) {
             self.counts.lock().clears += 1;
-            state.snapshot = None;
-            let payload = state.snapshot().payload;
-            self.append(state, payload);
+            self.append_snapshot(state);
         }
+    }
+
+    fn append_snapshot(&self, state: &mut State) {
+        state.snapshot = None;
+        let payload = state.snapshot().payload;
+        self.append(state, payload);
     }
 
     fn append(&self, state: &mut State, payload: Bytes) {

@@ -208,6 +208,26 @@ impl ConsumerDriver {
         });
     }
 
+    /// Runs a load, and cancels it if `stop` resolves first. The load owns `held` until nothing
+    /// writes to the pages any more, even if this future is dropped.
+    pub async fn load_until<T: Send + Sync + 'static>(
+        &self,
+        id: LoadId,
+        request: LoadRequest,
+        pages: (Arc<Loan>, Arc<DeviceStaging>),
+        held: T,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(T, Report), Failure> {
+        let (tell, mut told) = oneshot::channel();
+        self.load(id, request, pages, Box::new(move |report| drop(tell.send((held, report)))));
+        tokio::select! {
+            biased;
+            ended = &mut told => return ended.map_err(|_| panicked()),
+            () = stop => self.cancel(id),
+        }
+        told.await.map_err(|_| panicked())
+    }
+
     pub fn cancel(&self, id: LoadId) {
         self.driver.drive(|state, now| state.machine.cancel(now, id));
     }

@@ -112,9 +112,9 @@ impl Lookups {
         }
     }
 
-    /// Replaces the sidecars of `--reuse-from`.
+    /// Replaces the sidecars of `--reuse-from`, of which none has an address of this one's.
     pub fn set_fleet(&mut self, now: Instant, addresses: impl IntoIterator<Item = Address>) {
-        self.fleet.set(now, addresses.into_iter().filter(|address| *address != self.own.address));
+        self.fleet.set(now, addresses);
     }
 
     /// Those sidecars, each with whether it has ever answered, and why it is not asked now.

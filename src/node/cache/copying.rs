@@ -8,10 +8,8 @@ use crate::{
     handoff::{Device, Failure, Ledger},
     layout::{Layout, Run, Tokens, cut, zip},
     memory::{self, DeviceStaging, Loan},
+    session::URGENT_BYTES,
 };
-
-/// A copy of fewer bytes is over sooner than another thread would wake.
-pub(in crate::node) const SHORT_BYTES: u64 = 256 << 10;
 
 /// Whole blocks that an engine shares, and the blocks that are to keep them.
 pub(in crate::node) struct Copy {
@@ -30,7 +28,8 @@ impl Copy {
 
     /// Returns how many of the first blocks are in place and right.
     pub async fn run(self, copiers: &Copiers) -> Result<(Reserved, usize), Failure> {
-        match self.bytes() <= SHORT_BYTES && self.staging.device == Device::Host {
+        // A short copy is over sooner than another thread would wake.
+        match self.bytes() <= URGENT_BYTES && self.staging.device == Device::Host {
             true => self.run_here().await,
             false => copiers.run(self.run_here()).await,
         }

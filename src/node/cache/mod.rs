@@ -5,6 +5,6 @@ mod copying;
 mod keeper;
 mod shared;
 
-pub(super) use copying::{Copy, SHORT_BYTES};
+pub(super) use copying::Copy;
 pub(super) use keeper::Keeper;
 pub(super) use shared::{Cache, Reserved};

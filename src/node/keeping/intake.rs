@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use tokio::{sync::oneshot, time::timeout_at};
+use tokio::time::sleep_until;
 
 use crate::{
     cache::{Bequest, Refusal, Settlement, Stamp, Stop, Taken, Wish, Worth},
@@ -20,10 +20,7 @@ use crate::{
         services::Services,
     },
     reuse::Chain,
-    session::{
-        Secret,
-        consumer::{LoadRequest, Report},
-    },
+    session::{Secret, consumer::LoadRequest},
 };
 
 /// The calls that are served at once.
@@ -172,14 +169,8 @@ impl<'a> Intake<'a> {
             secret: Secret(rand::random()),
         };
         let loan = Arc::new(Loan::new(reserved.memory.pool.clone(), blocks));
-        let (id, (tell, mut told)) = (consumer.next_load(), oneshot::channel());
-        // The load owns the blocks until nothing writes to them, even if the caller has hung up.
-        let tell = move |report: Report| drop(tell.send((reserved, report.outcome)));
-        consumer.load(id, request, (loan, self.cache.staging.clone()), Box::new(tell));
-        if let Ok(ended) = timeout_at(self.deadline.into(), &mut told).await {
-            return ended.ok();
-        }
-        consumer.cancel(id);
-        told.await.ok()
+        let (pages, stop) = ((loan, self.cache.staging.clone()), sleep_until(self.deadline.into()));
+        let ended = consumer.load_until(consumer.next_load(), request, pages, reserved, stop).await;
+        ended.ok().map(|(reserved, report)| (reserved, report.outcome))
     }
 }

@@ -16,10 +16,11 @@ use crate::{
     events::News,
     handoff::{Device, Failure, Reason},
     node::{
-        cache::{Copy, Keeper, SHORT_BYTES},
+        cache::{Copy, Keeper},
         services::Services,
         shelves::Shelf,
     },
+    session::URGENT_BYTES,
 };
 
 /// What one copy takes at most, unless one block is larger. It bounds how long a copy holds the rank's
@@ -70,7 +71,7 @@ async fn keep(services: &Services, shelf: &Shelf, keeper: &Keeper, job: Job, pac
     let batch = (BATCH_BYTES / keeper.shard.compact.bytes).clamp(1, BATCH_BLOCKS) as usize;
     while kept < wish.blocks() {
         let next = wish.part(kept, batch);
-        if next.blocks() as u64 * keeper.shard.compact.bytes > SHORT_BYTES {
+        if next.blocks() as u64 * keeper.shard.compact.bytes > URGENT_BYTES {
             keeper.closed.run_until_cancelled(lull(services, shared)).await;
         }
         match copy(services, shelf, keeper, next, pace).await {

@@ -4,7 +4,7 @@
 use std::{future::pending, sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use tokio::{sync::oneshot, time::sleep_until};
+use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -221,17 +221,12 @@ impl Admitted {
         };
         let loan = Arc::new(Loan::new(self.pool.clone(), self.blocks(num_tokens)?));
         let id = services.consumer.next_load();
-        let (tell, mut told) = oneshot::channel();
-        let tell = Box::new(move |report| drop(tell.send(report)));
-        services.consumer.load(id, request, (loan, rank.staging.clone()), tell);
-        tokio::select! {
-            biased;
-            report = &mut told => return report.map_err(|_| panicked()),
-            () = self.cancelled.cancelled() => {}
-            () = self.given_up(id, round, review) => {}
-        }
-        services.consumer.cancel(id);
-        told.await.map_err(|_| panicked())
+        let stop = async {
+            self.cancelled.run_until_cancelled(self.given_up(id, round, review)).await;
+        };
+        let pages = (loan, rank.staging.clone());
+        let ((), report) = services.consumer.load_until(id, request, pages, (), stop).await?;
+        Ok(report)
     }
 
     /// Resolves only if the round is given up.

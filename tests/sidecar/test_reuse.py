@@ -351,8 +351,7 @@ def test_engines_that_have_met_find_each_other_with_no_source_named(sidecars, tp
     question, answer = prompt(100), prompt(60)
     prefill.serve(question)
     decode.sees(question, [prefill.source])
-    # Engines on one sidecar need no introduction.
-    assert decode.lookup(question) == (96 if local else 0)
+    assert decode.lookup(question) == 0
 
     prefill.hand_off(decode, question)
     assert decode.fetch(question).valid_tokens == 96

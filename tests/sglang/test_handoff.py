@@ -56,6 +56,28 @@ def send(sender, blocks, last=False):
     sender.send(blocks, [] if last else None)
 
 
+def test_prompts_that_decode_has_whole_take_turns_at_the_spare_page(sides, address):
+    prefill, decode = sides
+    halves = []
+    for index in range(2):
+        request = req(bootstrap_room=ROOM + index)
+        sender, receiver = Sender(prefill.manager), Receiver(decode.manager, address)
+        sender.begin(request)
+        receiver.begin(request, False)
+        until(receiver, polls.WAITING_FOR_INPUT)
+        receiver.send_metadata(BLOCKS[:0], index, decode_prefix_len=len(request.origin_input_ids))
+        halves.append((sender, receiver))
+    for index, (sender, receiver) in enumerate(halves):
+        assert receiver.poll() == polls.TRANSFERRING
+        until(sender, polls.WAITING_FOR_INPUT)
+        # A prompt that waits for its turn takes none of prefill's blocks.
+        assert index or halves[1][0].poll() == polls.BOOTSTRAPPING
+        sender.init(len(BLOCKS), index)
+        prefill.buffers.bootstrap_room[index, 0] = ROOM + index
+        send(sender, BLOCKS, last=True)
+        assert until(receiver, polls.SUCCESS, polls.BROKEN) == polls.SUCCESS, cause(receiver)
+
+
 def test_the_answers_are_sglangs():
     theirs = ("Failed", "Bootstrapping", "WaitingForInput", "Transferring", "Success")
     ours = ("FAILED", "BOOTSTRAPPING", "WAITING_FOR_INPUT", "TRANSFERRING", "SUCCESS")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -56,6 +57,8 @@ class Manager:
     overlapped: bool = False
 
     directory: Directory = field(default_factory=Directory)
+    #: Says, for each load that is to write the spare page, whether it has ended. They go in turn.
+    spare_turns: deque[Callable[[], bool]] = field(default_factory=deque)
     #: The transports and fabrics that have been logged.
     routes: set[tuple[str | None, str | None]] = field(default_factory=set)
     _leases: WeakValueDictionary[str, Lease] = field(default_factory=WeakValueDictionary)
@@ -78,6 +81,17 @@ class Manager:
     def lease(self, request_id: str) -> Lease:
         self._leases[request_id] = lease = Lease(request_id)
         return lease
+
+    def queue_for_spare(self, has_ended: Callable[[], bool]) -> Fence:
+        """Every rank queues its requests in the same order, so none waits for another's."""
+        self.spare_turns.append(has_ended)
+
+        def has_turn() -> bool:
+            while self.spare_turns[0] is not has_ended and self.spare_turns[0]():
+                self.spare_turns.popleft()
+            return self.spare_turns[0] is has_ended
+
+        return has_turn
 
     def collect(self) -> None:
         for end in self.rank.poll_released():

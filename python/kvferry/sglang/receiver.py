@@ -75,24 +75,30 @@ class Receiver:
             return
         manager, claim = self.kv_mgr, self._claim
         cached_blocks, blocks = (decode_prefix_len or 0) // manager.page_size, kv_indices.tolist()
-        if not blocks:
-            # All is cached, but the auxiliary buffers come only with a load that moves something.
+        # A pass that is still running may write to blocks that a finished request has given back.
+        fences = [manager.fence()]
+        if is_cached := not blocks:
+            # The auxiliary buffers come only with a load that moves something.
             cached_blocks, blocks = cached_blocks - 1, [SPARE_BLOCK]
+            fences.append(manager.queue_for_spare(self._has_ended))
         lists = manager.lists.of([SPARE_BLOCK] * cached_blocks + blocks, state_indices)
 
         def load() -> Future[Outcome]:
-            return manager.rank.load(
+            load = manager.rank.load(
                 self._name,
                 claim.ticket,
                 lists,
                 claim.digest,
                 cached_tokens=cached_blocks * manager.page_size,
             )
+            manager.rank.cancel(f"{self._name} gate")
+            return load
 
-        # A pass that is still running may write to blocks that a finished request has given back.
-        self._fenced = manager.fence(), load
+        self._fenced = lambda: all(passed() for passed in fences), load
         self._start()
-        manager.rank.cancel(f"{self._name} gate")
+        # A prompt that waits for its turn must not take blocks of prefill's that the first needs.
+        if not is_cached:
+            manager.rank.cancel(f"{self._name} gate")
 
     def poll(self) -> int:
         self._check_epoch()
@@ -120,6 +126,9 @@ class Receiver:
 
     def clear(self) -> None:
         self._fail("the request has ended")
+
+    def _has_ended(self) -> bool:
+        return self._fenced is None and (self._load is None or self._load.done())
 
     def _check_epoch(self) -> None:
         """What it has cached or loaded would be of the weights before."""

@@ -81,7 +81,10 @@ def test_what_cannot_be_served_is_refused_by_name(changes, named):
         refuse_unsupported(options(**changes))
 
 
-@pytest.mark.parametrize("name", ["SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_RUST_SERVER"])
+@pytest.mark.parametrize(
+    "name",
+    ["SGLANG_DISAGG_STAGING_BUFFER", *["SGLANG_RUST_SERVER"] * (sglang.__version__ == "0.5.21")],
+)
 def test_a_variable_that_cannot_be_served_is_refused_by_name(name):
     assert hasattr(envs, name)
     refuse_unsupported(options(), {name: "0"})

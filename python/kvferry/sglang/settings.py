@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.client.errors import Error
+from kvferry.sglang import versions
 
 _PREFIX = "SGLANG_KVFERRY_"
 _KEYS = ("SOCKET", "MODEL", "ATTACH_TIMEOUT", "ON_LOAD_FAILURE")
@@ -23,11 +24,6 @@ _SWITCHES = {
     "elastic_ep_backend": "it changes an engine's ranks",
     "enable_flexkv": "it knows a page by its tokens alone, whatever computed it",
     "disaggregation_enable_kv_checksum": "its checksums cover another backend's byte ranges",
-}
-#: The same among SGLang's environment variables.
-_VARIABLES = {
-    "SGLANG_DISAGG_STAGING_BUFFER": "the sidecar does its own staging",
-    "SGLANG_RUST_SERVER": "that server takes the bootstrap port, where decode looks prefill up",
 }
 
 
@@ -73,9 +69,11 @@ def refuse_unsupported(
         )
     if device not in ("cpu", "cuda"):
         raise Error(f"kvferry maps KV caches on cpu and cuda devices, not on {device}")
-    for name, why in _VARIABLES.items():
-        is_on = (environ or {}).get(name, "").lower() in ("1", "true", "yes", "y")
-        if is_on and (mode == "prefill" or name != "SGLANG_RUST_SERVER"):
+    variables = {"SGLANG_DISAGG_STAGING_BUFFER": "the sidecar does its own staging"}
+    if mode == "prefill" and not versions.RUST_SERVER_YIELDS_BOOTSTRAP:
+        variables["SGLANG_RUST_SERVER"] = "before SGLang 0.5.23, it takes the bootstrap port"
+    for name, why in variables.items():
+        if (environ or {}).get(name, "").lower() in ("1", "true", "yes", "y"):
             raise Error(f"kvferry cannot serve a {mode} engine with {name} ({why}); unset it")
 
     refused = {name: why for name, why in _SWITCHES.items() if options[name]}

@@ -12,7 +12,7 @@ from typing import Any
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.arg_utils import record_fields
 from sglang.srt.disaggregation import utils
-from sglang.srt.managers import io_struct
+from sglang.srt.managers import disagg_service, io_struct
 from sglang.srt.server_args import ServerArgs
 
 import sglang
@@ -23,6 +23,8 @@ from kvferry.sglang.log import logger
 FIRST_STAGE_DECIDES = hasattr(utils, "poll_and_all_reduce_transfer_release_pp")
 #: From 1.0 on, a platform may bring its own way to update weights.
 UPDATES_BY_PLUGIN = hasattr(io_struct, "PluginWeightUpdateReqInput")
+#: From 0.5.23 on, the Rust server leaves the bootstrap port to a backend that has its own server.
+RUST_SERVER_YIELDS_BOOTSTRAP = hasattr(disagg_service, "start_disagg_service_for_rust_server")
 #: What the older versions do, where they lack the setting.
 _LATER_OPTIONS = {
     "disaggregation_decode_allocation_policy": "early",

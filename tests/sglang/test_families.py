@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from rig.families import as_rank, build, loaded_heads
+from rig.gpu_models import DEEPSEEK, save_config
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.models.registry import ModelRegistry
@@ -69,6 +70,12 @@ def test_layers_with_unequal_heads_arrive_in_place(cluster, tmp_path, producer_t
     loads = [rank.load("r", ticket, [[1], [1]], list(range(PAGE))) for rank, _ in targets]
     assert [load.result(60).status for load in loads] == ["loaded"] * consumer_tp
     assert all((keys == numbers).all() for _, layers in targets for keys, numbers in layers)
+
+
+def test_every_rank_of_deepseek_v4_has_its_whole_cache(tmp_path):
+    with as_rank(1, 2):
+        model, _ = build(save_config(DEEPSEEK, tmp_path / "model"))
+    assert read_latents(model) == {0, 1, 2, 3}
 
 
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}

@@ -1,143 +1,13 @@
-"""SGLang's pools for indexers, drafters, windows and Mamba, moved by senders and receivers.
+"""SGLang's pools for indexers, drafters, windows and Mamba, moved by senders and receivers."""
 
-What must arrive is what the pools tell SGLang's own backends to copy: an address and the length of
-an item for each buffer. The sidecar is real, and there is no engine.
-"""
-
-import contextlib
-import ctypes
-import dataclasses
-import random
-
-import numpy as np
 import pytest
 import torch
-from rig.halves import ROOM, Side, cause, even_shard, req, until
-from sglang.srt.configs import mamba_utils
-from sglang.srt.disaggregation.base.conn import StateType
-from sglang.srt.mem_cache import memory_pool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.runtime_context import get_parallel
+from rig.halves import cause, even_shard
+from rig.moving import WINDOW, assert_moves, hand_over
+from rig.pools import PAGE, attention, gated_delta, kimi, recurrent, sparse, windowed
 
 import kvferry
-from harness import free_port
-from kvferry.sglang import directory, polls
-from kvferry.sglang.blocks import BlockLists
 from kvferry.sglang.layout import share_pool
-from kvferry.sglang.receiver import Receiver
-from kvferry.sglang.sender import Sender
-
-PAGE, PAGES, SLOTS, WINDOW = 64, 12, 6, 100
-TOKENS = 4 * PAGE
-COMMON = {"size": PAGE * PAGES, "page_size": PAGE, "dtype": torch.bfloat16, "device": "cpu"}
-COMMON |= {"enable_memory_saver": False}
-
-
-def attention(layers, heads=2, **options):
-    return memory_pool.MHATokenToKVPool(
-        head_num=heads, head_dim=8, layer_num=layers, **COMMON | options
-    )
-
-
-def sparse(layers, **options):
-    sizes = {"kv_lora_rank": 128, "qk_rope_head_dim": 8, "kv_cache_dim": 136, "index_head_dim": 128}
-    with get_parallel().override(attn_dcp_size=1):
-        return memory_pool.DSATokenToKVPool(layer_num=layers, **COMMON | sizes | options)
-
-
-def windowed(**options):
-    layers = {"swa_attention_layer_ids": [0, 1, 3], "full_attention_layer_ids": [2]}
-    return SWAKVPool(size_swa=PAGE * SLOTS, head_num=2, head_dim=8, **layers, **COMMON | options)
-
-
-def gated_delta(tp=1, sections=(32, 32, 64)):
-    sizes = {"intermediate_size": 64, "n_groups": 4, "num_heads": 8, "head_dim": 8, "state_size": 8}
-    shape = mamba_utils.Mamba2StateShape.create(tp_world_size=tp, conv_kernel=4, **sizes)
-    shape = dataclasses.replace(shape, conv_shard_groups=sections and list(sections))
-    return mamba_utils.Mamba2CacheParams(shape=shape, layers=[0, 1, 3])
-
-
-def kimi(tp=1):
-    shape = mamba_utils.KimiLinearStateShape.create(tp_world_size=tp, num_heads=4, head_dim=8)
-    return mamba_utils.KimiLinearCacheParams(shape=shape, layers=[0, 1, 3])
-
-
-def recurrent(params, tp=1, **options):
-    states = memory_pool.MambaPool(
-        size=SLOTS, spec_state_size=1, cache_params=params, mamba_layer_ids=[0, 1, 3], device="cpu"
-    )
-    options |= {"head_num": max(1, 2 // tp), "head_dim": 8, "full_attention_layer_ids": [2]}
-    return memory_pool.HybridLinearKVPool(mamba_pool=states, **COMMON, **options)
-
-
-def items(infos, indices):
-    """The memory of these items in each buffer."""
-    return [
-        np.ctypeslib.as_array((ctypes.c_uint8 * item).from_address(address + index * item))
-        for address, length, item in zip(*infos, strict=True)
-        for index in indices
-        if length
-    ]
-
-
-class Half(Side):
-    """One rank, with one request's pages, window and slot."""
-
-    def __init__(self, cluster, role, pool, draft=None):
-        self.pool, self.draft = pool, draft
-        shard = even_shard(4, 2, window_tokens=WINDOW)
-        regions, layout = share_pool(
-            pool, shard, getattr(pool, "mamba_pool", None), draft and (draft, even_shard(6, 1))
-        )
-        rank = cluster.attach(cluster.sidecars[0], role, layout, regions=regions)
-        super().__init__(rank, page_size=PAGE, lists=BlockLists([g.kind for g in layout.groups]))
-        rng = random.Random(role)
-        self.pages, slots = rng.sample(range(1, PAGES), 4), rng.sample(range(1, SLOTS), 2)
-        given = {StateType.SWA: np.array(slots), StateType.MAMBA: [np.array(slots[0])]}
-        self.state_indices = [given[kind] for kind in self.manager.kv_args.state_types]
-
-    def memory(self, pages, states):
-        found = []
-        for pool in filter(None, (self.pool, self.draft)):
-            found += items(pool.get_contiguous_buf_infos(), pages)
-            if isinstance(pool, memory_pool.DSATokenToKVPool):
-                found += items(pool.get_state_buf_infos(), pages)
-        if self.state_indices:
-            found += items(self.pool.get_state_buf_infos(), states)
-        return found
-
-    def lent(self, first_page=0):
-        return self.memory(self.pages[first_page:], np.ravel(self.state_indices).tolist())
-
-    def whole(self):
-        return self.memory(range(1, PAGES), range(1, SLOTS))
-
-
-def hand_over(cluster, make, make_decode=None, cached_pages=0):
-    cluster.sidecar(transport="tcp")
-    prefill = Half(cluster, "kv_producer", *make())
-    decode = Half(cluster, "kv_consumer", *(make_decode or make)())
-    rng = np.random.default_rng(0)
-    for item in prefill.whole():
-        item[:] = rng.integers(1, 256, len(item))
-    port = free_port()
-    with contextlib.closing(directory.Server("127.0.0.1", port)):
-        directory.register(f"127.0.0.1:{port}", prefill.manager.replica, 0, 1, 30)
-        sender, receiver = Sender(prefill.manager), Receiver(decode.manager, f"127.0.0.1:{port}")
-        sender.begin(req(origin_input_ids=range(TOKENS)))
-        receiver.begin(req(origin_input_ids=range(TOKENS)), False)
-        until(receiver, polls.WAITING_FOR_INPUT)
-    pages = np.array(decode.pages[cached_pages:])
-    receiver.send_metadata(pages, 1, decode.state_indices, decode_prefix_len=cached_pages * PAGE)
-    until(sender, polls.WAITING_FOR_INPUT, polls.FAILED)
-    sender.init(4, 0)
-    prefill.buffers.bootstrap_room[0, 0] = ROOM
-    prefill.buffers.output_hidden_states[0] = torch.arange(16)
-    sender.send(np.array(prefill.pages[:3]), None)
-    sender.send(np.array(prefill.pages[3:]), prefill.state_indices)
-    until(receiver, polls.SUCCESS, polls.BROKEN)
-    return prefill, decode, receiver
-
 
 MODELS = {
     "eagle": lambda: (attention(4), attention(1, heads=1)),
@@ -157,12 +27,7 @@ MODELS = {
 @pytest.mark.parametrize("cached_pages", [0, 2])
 @pytest.mark.parametrize("model", MODELS)
 def test_all_that_sglang_would_copy_arrives_and_nothing_else(cluster, model, cached_pages):
-    prefill, decode, receiver = hand_over(cluster, MODELS[model], cached_pages=cached_pages)
-    assert receiver.poll() == polls.SUCCESS, cause(receiver)
-    sent, got = (np.concatenate(half.lent(cached_pages)) for half in (prefill, decode))
-    assert np.array_equal(sent, got)
-    assert np.count_nonzero(np.concatenate(decode.whole())) == len(sent)
-    assert decode.buffers.output_hidden_states[1].tolist() == list(range(16))
+    assert_moves(cluster, MODELS[model], cached_pages)
 
 
 def test_a_drafter_that_prefill_lacks_fails_the_request(cluster):

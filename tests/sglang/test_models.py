@@ -18,7 +18,7 @@ CHUNK = 64
 @contextmanager
 def pair(site, model, name, **flags):
     path = save(model, site, name)
-    flags |= {"skip_tokenizer_init": True, "chunked_prefill_size": CHUNK, "patched": True}
+    flags |= {"skip_tokenizer_init": True, "chunked_prefill_size": CHUNK, "main": "patched_server"}
     with (
         Engine(site, "prefill", site.sidecar(transport="tcp"), path, **flags) as prefill,
         Engine(site, "decode", site.sidecar(transport="tcp"), path, **flags) as decode,

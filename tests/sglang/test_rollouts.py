@@ -22,7 +22,7 @@ KEYS = "model.layers.0.self_attn.k_proj.weight"
 NORM = "model.layers.0.input_layernorm.weight"
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}
 LORA = {"enable_lora": True, "lora_backend": "torch_native", "max_lora_rank": RANK}
-LORA |= {"lora_target_modules": "qkv_proj", "patched": True}
+LORA |= {"lora_target_modules": "qkv_proj", "main": "patched_server"}
 
 
 def start(site, stack, mode, path, **flags):

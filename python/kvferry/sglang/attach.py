@@ -96,7 +96,7 @@ def attach_queue(
     manager = Manager(
         rank=rank,
         page_size=pool.page_size,
-        lists=BlockLists([group.kind for group in layout.groups]),
+        lists=BlockLists.for_layout(layout),
         rooms=Rooms(updates.epochs),
         auxiliary=auxiliary,
         fence=partial(tensors.fence, torch.device(pool.device), stream),

@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 from sglang.srt.disaggregation.base.conn import StateType
 
+from kvferry.client.layout import PoolLayout
+from kvferry.sglang.pools.cache import RING
+
 #: SGLang never allocates this page. Whatever is written to it is thrown away.
 SPARE_BLOCK = 0
-_STATE_TYPES = {"window": StateType.SWA, "state": StateType.MAMBA}
+# For the last of these, every version of SGLang gives the request's row, whatever the pool.
+_STATE_TYPES = {"window": StateType.SWA, "state": StateType.MAMBA, "ring": StateType.QSA_PENDING}
 
 
 @dataclass(frozen=True)
 class BlockLists:
-    #: The kind of each of the layout's groups.
+    #: The kind of each of the layout's groups, with rings told apart from other states.
     kinds: Sequence[str] = ("full",)
+
+    @classmethod
+    def for_layout(cls, layout: PoolLayout) -> BlockLists:
+        return cls(["ring" if one.format.startswith(RING) else one.kind for one in layout.groups])
 
     @property
     def state_types(self) -> list[Any]:
@@ -29,7 +37,7 @@ class BlockLists:
         return [kind for kind in _STATE_TYPES if kind in self.kinds]
 
     def of(self, pages: list[int], state_indices: Sequence[Any] | None) -> list[list[int]]:
-        lists = {"full": pages, "window": [], "state": []}
+        lists = {"full": pages, "window": [], "state": [], "ring": []}
         if state_indices is not None:
             for kind, indices in zip(self._asked, state_indices, strict=True):
                 lists[kind] = np.ravel(indices).tolist()

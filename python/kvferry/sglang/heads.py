@@ -16,6 +16,10 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from kvferry.sglang import versions
 
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+# MiniMax's indexer has a projection of its own, whose heads are not the attention's.
+_INDEXER = "index_qkv_proj"
+# What computes DeepSeek V4's cache, and Qwen's indexer.
+_SHARED_PROJECTIONS = ("wkv", "wqkv_a", "index_qk_proj")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ def read_heads(model: torch.nn.Module) -> dict[int, Heads]:
     """By layer. A layer is left out unless all that write its cache are known to agree."""
     found: dict[int, set[Heads | None]] = {}
     for attention, beside in _attentions(model):
-        fused = [one for one in beside.values() if isinstance(one, QKVParallelLinear)]
+        others = (one for name, one in beside.items() if name != _INDEXER)
+        fused = [one for one in others if isinstance(one, QKVParallelLinear)]
         shares = {_share(one, attention) for one in fused} or {None}
         found.setdefault(attention.layer_id, set()).update(shares)
     agreed = {layer: shares.pop() for layer, shares in found.items() if len(shares) == 1}
@@ -39,12 +44,21 @@ def read_heads(model: torch.nn.Module) -> dict[int, Heads]:
 
 
 def read_latents(model: torch.nn.Module) -> set[int]:
-    """The layers whose latent cache every rank computes whole."""
+    """The layers whose latent cache or indexer every rank computes whole."""
     return {
         attention.layer_id
         for attention, beside in _attentions(model)
-        if any("kv_a_proj" in n and isinstance(one, ReplicatedLinear) for n, one in beside.items())
+        if any(_is_whole(name, one) for name, one in beside.items())
     }
+
+
+def _is_whole(name: str, module: Any) -> bool:
+    if name == _INDEXER:
+        return isinstance(module, QKVParallelLinear) and module.total_num_kv_heads == 1
+    if name == "indexer":
+        return any(_is_whole(*member) for member in _members(module))
+    is_projection = "kv_a_proj" in name or name in _SHARED_PROJECTIONS
+    return is_projection and isinstance(module, ReplicatedLinear)
 
 
 def _share(projection: Any, attention: Any) -> Heads | None:

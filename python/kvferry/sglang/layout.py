@@ -11,7 +11,9 @@ from kvferry.client.errors import Error
 from kvferry.client.layout import Group, Layer, Part, PoolLayout
 from kvferry.client.pool import Region
 from kvferry.sglang.heads import Heads
-from kvferry.sglang.pools import Cache, Shard, follow_move, paged_caches, state_caches
+from kvferry.sglang.pools import follow_move, paged_caches
+from kvferry.sglang.pools.cache import Cache, Shard
+from kvferry.sglang.pools.states import state_caches
 
 __all__ = ["Shard", "share_pool"]
 
@@ -31,15 +33,18 @@ def share_pool(
         caches += _draft_caches(*draft, pool, shard.layers)
     if states is not None:
         caches += state_caches(states, shard)
-    regions, places = tensors.share([part for cache in caches for part in cache.parts])
-    if caches[0].parts[0].device.type == "cpu":
-        for moved in (pool, draft[0]) if draft else (pool,):
-            follow_move(moved)
+    views = [part for cache in caches for part in cache.parts]
+    before = [view.data_ptr() for view in views]
+    regions, places = tensors.share(views)
+    if views[0].device.type == "cpu":
+        moved = {at: view.data_ptr() for at, view in zip(before, views, strict=True)}
+        for one in (pool, draft[0]) if draft else (pool,):
+            follow_move(one, moved)
 
     parts = iter(Part(at.region, at.offset, at.shape[3], *at.strides[:3]) for at in places)
     groups: dict[Group, list[Layer]] = {}
     for cache in caches:
-        layer = Layer(cache.layer, [next(parts) for _ in cache.parts], cache.number)
+        layer = Layer(cache.layer, [next(parts) for _ in cache.parts], int(cache.number))
         groups.setdefault(_group_of(cache, shard), []).append(layer)
     return regions, PoolLayout(
         layers=shard.layers,
@@ -51,8 +56,9 @@ def share_pool(
 
 def _draft_caches(pool: Any, shard: Shard, target: Any, layers: int) -> Iterator[Cache]:
     for cache in paged_caches(pool, shard):
-        pages, _, tokens, _ = cache.parts[0].shape
-        if tokens != target.page_size or (cache.kind == "full" and pages * tokens < target.size):
+        pages, tokens = len(cache.parts[0]), cache.block_tokens
+        is_short = cache.kind == "full" and pages * tokens < target.size
+        if is_short or (tokens != target.page_size and cache.kind != "state"):
             raise Error("kvferry cannot move a drafter that has other pages than its target")
         if cache.kind == "window":
             slots = getattr(target, "full_to_swa_index_mapping", None)
@@ -65,7 +71,7 @@ def _draft_caches(pool: Any, shard: Shard, target: Any, layers: int) -> Iterator
 
 def _group_of(cache: Cache, shard: Shard) -> Group:
     """The group that a cache belongs in, with no layers yet."""
-    (blocks, held, tokens), heads, named = cache.parts[0].shape[:3], cache.heads, cache.format
+    (blocks, held), heads, named = cache.parts[0].shape[:2], cache.heads, cache.format
     if heads is None or heads.held != held:
         # Each rank's are then taken to be its own, so that only the same rank can load them.
         heads = Heads(held * shard.tp_size, held * shard.tp_rank, held)
@@ -73,7 +79,8 @@ def _group_of(cache: Cache, shard: Shard) -> Group:
     return Group(
         kind=cache.kind,
         num_blocks=blocks,
-        block_tokens=tokens,
+        block_tokens=cache.block_tokens,
+        tokens_per_cell=cache.tokens_per_cell,
         window_tokens=shard.window_tokens if cache.kind == "window" else 0,
         heads=heads.total,
         first_head=heads.first,

@@ -60,6 +60,7 @@ _DEFAULTS = {
     "sleep_on_idle": True,
     "admin_api_key": _KEY,
 }
+_MAIN = "sglang.launch_server"
 _START_SECONDS = 600
 _numbers = itertools.count(1)
 _senders = ThreadPoolExecutor(32)
@@ -125,7 +126,7 @@ class Server:
 class Engine(Server):
     """With a sidecar, ``mode`` is prefill or decode. Keyword arguments become flags."""
 
-    def __init__(self, site, mode=None, sidecar=None, model=SMOL, patched=False, env=(), **flags):
+    def __init__(self, site, mode=None, sidecar=None, model=SMOL, main=_MAIN, env=(), **flags):
         self.sidecar, self.bootstrap_port = sidecar, free_port()
         flags, env = {**_DEFAULTS, "nccl_port": free_port(), **flags}, dict(env)
         if mode:
@@ -135,7 +136,6 @@ class Engine(Server):
             flags["disaggregation_bootstrap_port"] = self.bootstrap_port
         if mode == "decode":
             flags["disaggregation_decode_retraction_backup"] = "cpu_tensor"
-        main = "patched_server" if patched else "sglang.launch_server"
         command = [sys.executable, "-m", main, "--model-path", str(model)]
         for name, value in flags.items():
             text = json.dumps(value) if isinstance(value, dict) else str(value)

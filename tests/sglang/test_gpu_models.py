@@ -1,0 +1,70 @@
+"""Real engines for models that need a GPU, with a pass that checks what attention reads."""
+
+import itertools
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from rig import gpu_models
+from rig.engine import Engine, request
+from rig.seeded import send_both
+
+pytestmark = pytest.mark.long
+
+CHUNK = 256
+CACHED = {"disaggregation_decode_enable_radix_cache": True}
+QWEN = {"disable_radix_cache": True, "max_mamba_cache_size": 32, "disable_multimodal": True}
+#: Each with its page size, prefill's flags and decode's. On CPU, DeepSeek V4 has no TP.
+MODELS = {
+    "deepseek": (gpu_models.DEEPSEEK, 256, {"pp_size": 2}, {}),
+    "minimax": (gpu_models.MINIMAX, 128, {"tp_size": 2}, CACHED),
+    "qwen": (gpu_models.QWEN, 64, QWEN | {"tp_size": 2, "pp_size": 2}, QWEN),
+}
+_seeds = itertools.count(10)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def engines(site, request):
+    config, page, *own_flags = MODELS[request.param]
+    flags = {
+        "model": gpu_models.save_config(config, Path(site.folder) / request.param),
+        "main": "checked_server",
+        "env": {"SGLANG_KVFERRY_MODEL": request.param},
+        "load_format": "dummy",
+        "dtype": "bfloat16",
+        "page_size": page,
+        "chunked_prefill_size": CHUNK,
+        "max_total_tokens": 16384,
+        "swa_full_tokens_ratio": 0.8,
+        "skip_tokenizer_init": True,
+        "skip_server_warmup": True,
+    }
+    with ExitStack() as stack:
+        pair = [
+            stack.enter_context(Engine(site, mode, site.sidecar(transport="tcp"), **flags | own))
+            for mode, own in zip(("prefill", "decode"), own_flags, strict=True)
+        ]
+        yield [engine.wait_ready() for engine in pair]
+
+
+def assert_right(engines, prompts):
+    sent = [send_both(*engines, request(one, 6, return_logprob=False)) for one in prompts]
+    for tokens, replies in zip(prompts, sent, strict=True):
+        prefilled, decoded = (reply.result() for reply in replies)
+        assert prefilled.is_success and decoded.is_success, (prefilled.text, decoded.text)
+        assert decoded.json()["output_ids"] == tokens[:1] * 6
+    assert all("wrong: " not in engine.log() for engine in engines)
+
+
+@pytest.mark.parametrize("length", [1, 23, 128, CHUNK, CHUNK + 3, 3 * CHUNK + 126])
+def test_every_position_that_attention_reads_arrives(engines, length):
+    tokens = [next(_seeds)] * length
+    # The second time, either engine may have the prompt cached.
+    for _ in range(2):
+        assert_right(engines, [tokens])
+
+
+def test_requests_side_by_side_keep_their_own_rings(engines):
+    assert_right(engines, [[next(_seeds)] * length for length in range(250, 700, 61)])
+    for engine in engines:
+        engine.wait_idle()

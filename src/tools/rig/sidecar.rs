@@ -110,7 +110,7 @@ impl Sidecar {
             command.args(spec.staging_bytes.map(|bytes| format!("--staging-size={bytes}")));
             command.arg(format!("--cache-size={}", spec.cache_bytes));
             // A busy machine should make a run slow, not break it.
-            command.args(["--lease-ttl=5m", "--stall-timeout=30s"]);
+            command.args(["--lease-ttl=5m", "--stall-timeout=30s", "--lookup-timeout=6s"]);
             // In a pod these are the real sidecar's settings, such as its ports.
             for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
                 if name.starts_with("KVFERRY_") && !INHERITED.contains(&name.as_str()) {

@@ -76,6 +76,8 @@ def handoffs(quick: bool) -> None:
             # The first series fill the caches, so that every later block takes another's place.
             series = [[pair.series(*rhythm) for pair in pairs] for _ in range(rounds + 2)][2:]
             caches = [end.cache() for end in pairs[1].ends]
+            # Their pools take 10 GiB, which the next pairs need.
+            pairs.clear()
         kept, missed = (sum(one[f"{what}_blocks"] for one in caches) for what in ("kept", "missed"))
         off, on = (statistics.median(itertools.chain(*each)) for each in zip(*series, strict=True))
         cells = f"{off * 1e3:.1f}", f"{on * 1e3:.1f}", f"{on / off - 1:.1%}"

@@ -1,6 +1,8 @@
 """The whole life of a lease: holds, releases, expiry, growth, and their limits."""
 
+import gc
 import time
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -166,6 +168,21 @@ def test_no_hold_outlives_the_maximum_age(cluster):
     assert handoff.released() == "expired"
     assert time.monotonic() - started > 1
     cluster.wait_idle()
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_a_closed_rank_gives_its_pool_back_without_the_collector(cluster, asleep):
+    options = {"engine_id": "e", "model": "m", "layout": SMALL, "num_blocks": 4, "reuse": True}
+    gc.disable()
+    try:
+        with kvferry.attach(cluster.sidecar().socket, role="kv_producer", **options) as rank:
+            pool = weakref.ref(rank.layer(0).base)
+            if asleep:
+                rank.sleep()
+        del rank
+        assert pool() is None
+    finally:
+        gc.enable()
 
 
 def test_closing_a_rank_ends_its_leases_and_loads(cluster):

@@ -97,6 +97,7 @@ class Attachment:
             thread = self._thread
         if threading.current_thread() is not thread:
             thread.join()
+            self._let_go_if_closed()
 
     def resume(self) -> None:
         """Ends a sleep, without waiting for a sidecar."""
@@ -116,7 +117,7 @@ class Attachment:
         return self.attached
 
     def check_process(self) -> None:
-        if os.getpid() != self._pid:
+        if not self.is_ours:
             raise Error(
                 f"this rank was attached by process {self._pid}, and this is a forked child of it; "
                 "call kvferry.attach after the fork, in the process that uses the rank"
@@ -151,6 +152,13 @@ class Attachment:
             if not self.closed.is_set():
                 logger.warning("lost the sidecar at %s; attaching again", self._socket)
             link = self._attach_again()
+        self._let_go_if_closed()
+
+    def _let_go_if_closed(self) -> None:
+        """The hooks refer to the rank, whose pool would otherwise wait for the collector."""
+        with self.lock:
+            if self.closed.is_set() and not self.asleep:
+                vars(self).pop("_hooks", None)
 
     def _attach_again(self) -> Link | None:
         pause = _RETRY_SECONDS

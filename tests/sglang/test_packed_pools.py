@@ -11,6 +11,7 @@ from sglang.srt.mem_cache import memory_pool
 
 import kvferry
 from kvferry.sglang.layout import share_pool
+from kvferry.sglang.pools.deepseek import refuse_dspark
 
 _PACKED_MINIMAX = "sglang.srt.mem_cache.minimax_m3_nvfp4_pool"
 
@@ -20,9 +21,9 @@ def latent_fp4():
     return memory_pool.MLATokenToKVPoolFP4(layer_num=4, **pools.COMMON | sizes)
 
 
-def pooled_keys():
+def pooled_keys(page=256):
     options = {"index_kpool": 4, "index_kpool_compress": True, "max_running_requests": pools.SLOTS}
-    return pools.sparse(4, **pools.in_pages_of(256), **options)
+    return pools.sparse(4, **pools.in_pages_of(page), **options)
 
 
 def packed_minimax(heads=2):
@@ -59,6 +60,18 @@ MODELS = {
 if importlib.util.find_spec(_PACKED_MINIMAX):
     MODELS["minimax in nvfp4"] = lambda: (packed_minimax(),)
     MODELS["pooled keys"] = lambda: (pooled_keys(),)
+else:
+
+    def test_keys_that_are_pooled_across_pages_are_refused():
+        with pytest.raises(kvferry.Error, match="pools its keys across pages"):
+            share_pool(pooled_keys(64), even_shard(4, 1))
+
+
+def test_dspark_is_refused_for_deepseek_v4_alone():
+    refuse_dspark({"speculative_algorithm": "EAGLE"}, pools.deepseek())
+    refuse_dspark({"speculative_algorithm": "DSPARK"}, pools.qwen())
+    with pytest.raises(kvferry.Error, match="DSpark"):
+        refuse_dspark({"speculative_algorithm": "DSPARK"}, pools.deepseek())
 
 
 @pytest.mark.parametrize("cached_pages", [0, 2])

@@ -24,6 +24,7 @@ from kvferry.sglang.layout import Shard, share_pool
 from kvferry.sglang.loaded import Model
 from kvferry.sglang.log import logger
 from kvferry.sglang.manager import Manager
+from kvferry.sglang.pools.deepseek import refuse_dspark
 from kvferry.sglang.rooms import Rooms
 from kvferry.sglang.settings import Settings
 from kvferry.sglang.stages import Stages
@@ -47,6 +48,7 @@ def attach_queue(
         raise Error("kvferry hands prompts to a decode engine, so it needs a decoder-only model")
     auxiliary = Auxiliary(scheduler.disagg_metadata_buffers, config.vocab_size)
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    refuse_dspark(versions.server_options(), pool)
     shard = _shard(scheduler, runner)
     states = getattr(scheduler.req_to_token_pool, "mamba_pool", None)
     draft = _draft(queue, pool)

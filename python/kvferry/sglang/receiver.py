@@ -91,14 +91,15 @@ class Receiver:
                 claim.digest,
                 cached_tokens=cached_blocks * manager.page_size,
             )
-            manager.rank.cancel(f"{self._name} gate")
+            if is_cached:
+                self._open_gate()
             return load
 
         self._fenced = lambda: all(passed() for passed in fences), load
         self._start()
         # A prompt that waits for its turn must not take blocks of prefill's that the first needs.
         if not is_cached:
-            manager.rank.cancel(f"{self._name} gate")
+            self._open_gate()
 
     def poll(self) -> int:
         self._check_epoch()
@@ -182,4 +183,7 @@ class Receiver:
     def _cancel(self) -> None:
         """Ends the load or the holds, if they have not ended, which releases their leases."""
         self.kv_mgr.rank.cancel(self._name)
+        self._open_gate()
+
+    def _open_gate(self) -> None:
         self.kv_mgr.rank.cancel(f"{self._name} gate")

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 
 from kvferry.client.errors import Error
-from kvferry.sglang.pools.cache import Cache, Number, Shard, name_of, paged
+from kvferry.sglang.pools.cache import Cache, Number, Shard, by_head, name_of, one_cell, paged
 
 _RECIPES = ("cpu_fp8_e4m3", "fp4_e4m3_block16", "fp4_mx_block16", "nvfp4")
 
 
 def attention_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iterator[Cache]:
+    if pool.kv_cache_layout not in ("nhd", "hnd"):
+        raise Error(f"kvferry cannot move a pool in the layout {pool.kv_cache_layout}")
     named = _format(pool)
     linear, native = (_pairs(pool, f"{kind}{{}}_scale_buffer") for kind in ("", "native_"))
     for at, (layer, pair) in enumerate(zip(layers, _pairs(pool, "{}_buffer"), strict=True)):
-        parts = [_by_head(buffer, pool) for buffer in pair]
+        parts = [by_head(buffer, pool.page_size) for buffer in pair]
         yield (cache := Cache(layer, Number.MAIN, parts, shard.heads.get(layer), named))
         scales = replace(cache, format=f"{named} scales")
         if getattr(pool, "mxfp8_sf_interleaved", False):
@@ -51,15 +53,6 @@ def _format(pool: Any) -> str:
     return str(recipe.name) + (" for SM100" if is_rescaled else "")
 
 
-def _by_head(buffer: torch.Tensor, pool: Any) -> torch.Tensor:
-    if pool.kv_cache_layout not in ("nhd", "hnd"):
-        raise Error(f"kvferry cannot move a pool in the layout {pool.kv_cache_layout}")
-    # A quantized cache is by slot, whichever layout its pool names.
-    return buffer if buffer.dim() == 4 else paged(buffer, pool.page_size)
-
-
 def _opaque(scales: Cache, buffers: Sequence[torch.Tensor], packing: str) -> Cache:
-    """From ``[page, head, ...]``."""
-    parts = [one.view(*one.shape[:2], 1, -1) for one in buffers]
-    whole = replace(scales, parts=parts, tokens_per_cell=scales.block_tokens)
-    return replace(whole, number=Number.PAGED_SCALES, packing=packing)
+    pages = replace(scales, number=Number.PAGED_SCALES, parts=[one_cell(one) for one in buffers])
+    return pages.opaque(packing, scales.block_tokens)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -67,11 +67,25 @@ class Cache:
     def block_tokens(self) -> int:
         return int(self.parts[0].shape[2]) * self.tokens_per_cell
 
+    def opaque(self, packing: str, page_tokens: int) -> Cache:
+        """A kernel arranges the bytes of a page itself, so each head's page is one cell."""
+        return replace(self, packing=packing, tokens_per_cell=page_tokens)
+
 
 def paged(buffer: torch.Tensor, cells: int) -> torch.Tensor:
     """From ``[slot, head, bytes]``, with so many slots to a page."""
     blocks = buffer.shape[0] // cells
     return buffer[: blocks * cells].unflatten(0, (blocks, cells)).transpose(1, 2)
+
+
+def by_head(buffer: torch.Tensor, cells: int) -> torch.Tensor:
+    """From either of a pool's layouts. A quantized cache is by slot, whichever its pool names."""
+    return buffer if buffer.dim() == 4 else paged(buffer, cells)
+
+
+def one_cell(buffer: torch.Tensor) -> torch.Tensor:
+    """From ``[page, head, ...]``."""
+    return buffer.view(*buffer.shape[:2], 1, -1)
 
 
 def joined(buffer: torch.Tensor, rows: int = 1) -> torch.Tensor:

@@ -5,7 +5,7 @@ Its kernels arrange the bytes of a page themselves, so every page is one opaque 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +19,14 @@ _OTHER_WINDOWS = {
     "request_window": "--enable-encoder-swa-bounded-replay",
     "unified_kv_pool": "the unified pool of ROCm",
     "swa_req_ring_size": "a drafter with a ring",
-    "swa_valid_from": "a DSpark drafter",
 }
+
+
+def refuse_dspark(options: Mapping[str, Any], pool: Any) -> None:
+    """Its drafter keeps a floor for each request's window, which no page holds."""
+    is_dspark = str(options["speculative_algorithm"]).upper() == "DSPARK"
+    if is_dspark and type(pool).__name__ == "DeepSeekV4TokenToKVPool":
+        raise Error("kvferry moves DeepSeek V4's windows as pages, but not with a DSpark drafter")
 
 
 def deepseek_caches(pool: Any, shard: Shard) -> Iterator[Cache]:
@@ -30,7 +36,7 @@ def deepseek_caches(pool: Any, shard: Shard) -> Iterator[Cache]:
 
     def pages(layer: int, number: int, buffer: torch.Tensor, rows: int, named: str) -> Cache:
         cache = Cache(layer, number, [joined(buffer, rows)], shard.latent(layer), named)
-        return replace(cache, packing="DeepSeek V4's pages", tokens_per_cell=pool.page_size)
+        return cache.opaque("DeepSeek V4's pages", pool.page_size)
 
     def rows(inner: Any, ratio: int) -> int:
         """An inner pool's own pages may be smaller than the allocator's."""

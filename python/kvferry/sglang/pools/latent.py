@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from kvferry.client.errors import Error
@@ -33,7 +32,7 @@ def indexed_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iterator[C
         if not len(buffer):
             continue
         keys = Cache(layer, Number.INDEXER, [joined(buffer)], shard.latent(layer), "indexer")
-        yield replace(keys, packing="keys, then their scales", tokens_per_cell=pool.page_size)
+        yield keys.opaque("keys, then their scales", pool.page_size)
         if pool.kpool_use_compress:
             tails = [joined(one[at]) for one in (pool._compress_tail_k, pool._compress_tail_score)]
             yield ring(layer, Number.INDEXER_PENDING, tails, shard, "keys, then their scores")

@@ -6,7 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvferry.sglang.pools.cache import Cache, Number, Shard, joined, name_of, paged, ring
+from kvferry.sglang.pools.cache import (
+    Cache,
+    Number,
+    Shard,
+    by_head,
+    joined,
+    name_of,
+    one_cell,
+    paged,
+    ring,
+)
 
 _PACKED = "MiniMax's page rows"
 
@@ -15,7 +25,7 @@ def minimax_index_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iter
     """An indexer has one head, with keys alone or with values too."""
     halves = [pool.k_buffer, *filter(None, [getattr(pool, "v_buffer", None)])]
     for layer, *buffers in zip(layers, *halves, strict=True):
-        parts = [one if one.dim() == 4 else paged(one, pool.page_size) for one in buffers]
+        parts = [by_head(one, pool.page_size) for one in buffers]
         named = f"{name_of(pool.dtype)} indexer"
         yield Cache(layer, Number.INDEXER, parts, shard.latent(layer), named)
 
@@ -23,15 +33,15 @@ def minimax_index_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iter
 def packed_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iterator[Cache]:
     pieces = (pool.k_buffer, pool.k_scale_buffer, pool.v_buffer, pool.v_scale_buffer)
     for layer, *buffers in zip(layers, *pieces, strict=True):
-        parts = [one.view(*one.shape[:2], 1, -1) for one in buffers]
+        parts = [one_cell(one) for one in buffers]
         cache = Cache(layer, Number.MAIN, parts, shard.heads.get(layer), "nvfp4")
-        yield replace(cache, packing=_PACKED, tokens_per_cell=pool.page_size)
+        yield cache.opaque(_PACKED, pool.page_size)
 
 
 def packed_index_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iterator[Cache]:
     for layer, rows in zip(layers, pool.rows, strict=True):
         cache = Cache(layer, Number.INDEXER, [joined(rows)], shard.latent(layer), "nvfp4 indexer")
-        yield replace(cache, packing=_PACKED, tokens_per_cell=pool.page_size)
+        yield cache.opaque(_PACKED, pool.page_size)
 
 
 def qwen_index_caches(pool: Any, layers: Sequence[int], shard: Shard) -> Iterator[Cache]:

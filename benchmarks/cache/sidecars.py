@@ -30,7 +30,11 @@ class Sidecar:
         self._stack, self.address = stack, address
         self.socket = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='kvf-'))}/sock"
         command = [str(BINARY), "serve", "--socket", self.socket, "--listen", address, *flags]
-        env = os.environ | {"KVFERRY_LOG": "error", "UCX_NET_DEVICES": "lo"}
+        env = os.environ | {
+            "KVFERRY_LOG": "error",
+            "UCX_NET_DEVICES": "lo",
+            "KVFERRY_TRUST_SWAP": "1",
+        }
         self.process = stack.enter_context(subprocess.Popen(command, env=env))
         stack.callback(self.process.kill)
 

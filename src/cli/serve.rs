@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use clap::Args as _;
+use clap::{ArgAction, Args as _, builder::BoolishValueParser};
 use futures_util::future::OptionFuture;
 use ipnet::IpNet;
 use tokio::{
@@ -24,7 +24,7 @@ use super::{config, limits, log_queue, logging, output, peering};
 use crate::{
     api::{self, Access, Sockets},
     handoff::{self, Address, Timing},
-    memory::{Room, cuda},
+    memory::{Room, SparsePool, can_swap, cuda},
     node::{Node, Settings},
     reuse::MAX_MEMBERS,
     tools::rig::show_size,
@@ -76,6 +76,9 @@ pub struct Args {
     /// none
     #[arg(long, env = "KVFERRY_CACHE_SIZE", default_value = "0", value_name = "SIZE", value_parser = values::size_or_zero)]
     cache_size: u64,
+    /// Lets the cache start where swap is on and its memory cannot be locked, as suits encrypted swap
+    #[arg(long, env = "KVFERRY_TRUST_SWAP", default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    trust_swap: bool,
     /// Sidecars that every lookup asks and a drain hands the cache on to; a name stands for all its
     /// addresses, as a headless Service's does; repeatable
     #[arg(long, env = "KVFERRY_REUSE_FROM", value_name = "HOST:PORT", value_delimiter = ',', value_parser = values::address)]
@@ -218,6 +221,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         "--reuse-from may have {MAX_MEMBERS} entries; let the router name the source in a larger fleet"
     );
     check_cache_size(args.cache_size, args.peering.staging_size)?;
+    ensure!(
+        args.cache_size == 0 || args.trust_swap || !can_swap() || SparsePool::are_locked(),
+        "swap is on and the cache cannot be locked in memory, so users' prompts could be written to \
+         disk; grant IPC_LOCK or set `ulimit -l unlimited` (on Linux 5.18 or later), turn swap \
+         off, or give --trust-swap if it is encrypted"
+    );
     let listeners = args.listen.iter().map(|endpoint| listen("--listen", endpoint));
     let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
     let locals = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;

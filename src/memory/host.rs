@@ -11,7 +11,7 @@ use std::{
 
 use rustix::{
     fs::{self, MemfdFlags, SealFlags},
-    mm::{self, Advice, MapFlags, ProtFlags},
+    mm::{self, Advice, MapFlags, MlockFlags, ProtFlags},
 };
 
 use super::{Device, Memory, regions::Span};
@@ -29,6 +29,7 @@ impl Memory {
 pub struct Mapping {
     base: usize,
     bytes: usize,
+    is_locked: bool,
 }
 
 impl Mapping {
@@ -48,7 +49,7 @@ impl Mapping {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base =
             unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, fd, 0) }?;
-        let mapping = Self { base: base as usize, bytes };
+        let mapping = Self { base: base as usize, bytes, is_locked: false };
         // Users' prompts, and most of the machine's memory, do not belong in a core dump.
         mapping.advise(0, bytes, Advice::LinuxDontDump).ok();
         Ok(mapping)
@@ -69,19 +70,27 @@ impl Mapping {
         let bytes = bytes as usize;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, flags) }?;
-        let mapping = Self { base: base as usize, bytes };
+        let mapping = Self { base: base as usize, bytes, is_locked: false };
         for advice in advice {
             mapping.advise(0, bytes, *advice).ok();
         }
         Ok(mapping)
     }
 
-    /// Frees whole pages of the sidecar's own memory.
-    pub(super) fn discard(&self, range: Range<u64>) {
+    /// Keeps each page out of swap from its first touch on. The whole mapping counts as locked.
+    pub(super) fn lock(&mut self) -> io::Result<()> {
+        // SAFETY: the range is ours, and locking does not change its contents.
+        unsafe { mm::mlock_with(self.base as *mut c_void, self.bytes, MlockFlags::ONFAULT) }?;
+        self.is_locked = true;
+        Ok(())
+    }
+
+    /// Frees whole pages of the sidecar's own memory. For locked ones it needs Linux 5.18.
+    pub(super) fn discard(&self, range: Range<u64>) -> rustix::io::Result<()> {
         let bytes = (range.end - range.start) as usize;
+        let how = if self.is_locked { Advice::LinuxDontneedLocked } else { Advice::LinuxDontNeed };
         // SAFETY: `at` has checked the range, and no reference into a mapping is ever made.
-        unsafe { mm::madvise(self.at(range.start, bytes).cast(), bytes, Advice::LinuxDontNeed) }
-            .ok();
+        unsafe { mm::madvise(self.at(range.start, bytes).cast(), bytes, how) }
     }
 
     /// Faults the pages in now, so that no load pays for a first touch. Gives up at `deadline`.

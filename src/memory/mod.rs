@@ -26,7 +26,7 @@ pub use generations::{Generations, Guard};
 pub use host::{Mapping, share_new};
 pub use loan::{Loan, Pages, Stream};
 pub use regions::{Holder, Memory, Pool};
-pub use room::{Room, proc_bytes};
+pub use room::{Room, can_swap, proc_bytes};
 pub use slots::{Reading, Slot, SlotPool, Staging};
 pub use socket::Frame;
 pub use sparse::SparsePool;

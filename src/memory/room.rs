@@ -1,4 +1,4 @@
-//! How much memory this process can still get.
+//! How much memory this process can still get, and whether it can be swapped out.
 
 use std::{
     fs,
@@ -29,17 +29,29 @@ impl Room {
     }
 }
 
-/// The least that this process's cgroup, or any above it, has left.
-fn left_in_groups() -> Option<u64> {
+/// Whether the machine has swap that this process's cgroups let it use. Kubernetes lets no pod use
+/// any by default.
+pub fn can_swap() -> bool {
+    let forbids = |group: &PathBuf| read(group.join("memory.swap.max")).trim() == "0";
+    proc_bytes(&read("/proc/meminfo"), "SwapTotal").is_some_and(|bytes| bytes > 0)
+        && !groups("").iter().any(forbids)
+}
+
+/// The folders of this process's cgroup and of those above it.
+fn groups(controller: &str) -> Vec<PathBuf> {
     let memberships = read("/proc/self/cgroup");
+    let own = memberships.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|one| one == controller).then_some(path)
+    });
+    let all = own.into_iter().flat_map(|own| Path::new(own.trim_start_matches('/')).ancestors());
+    all.map(|group| Path::new(CGROUPS).join(controller).join(group)).collect()
+}
+
+/// The least that any of this process's cgroups has left.
+fn left_in_groups() -> Option<u64> {
     let of_version = |(controller, limit, counts): (&str, &str, [&str; 2])| {
-        let own = memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|one| one == controller).then_some(path)
-        });
-        let own = PathBuf::from(own?.trim_start_matches('/'));
-        let folder = |group| Path::new(CGROUPS).join(controller).join(group);
-        own.ancestors().filter_map(|group| left_in(&folder(group), limit, counts)).min()
+        groups(controller).iter().filter_map(|group| left_in(group, limit, counts)).min()
     };
     VERSIONS.into_iter().filter_map(of_version).min()
 }

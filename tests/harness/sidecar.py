@@ -70,7 +70,8 @@ class Sidecar:
         self.address = self.flags.get("advertise", self.flags["listen"])
         if isinstance(self.address, list):
             self.address = next(iter(self.address), None)
-        self.env = {**os.environ, "UCX_NET_DEVICES": "lo", **(env or {})}
+        # The pages are made up, so a machine that swaps may have them.
+        self.env = {**os.environ, "UCX_NET_DEVICES": "lo", "KVFERRY_TRUST_SWAP": "1", **(env or {})}
         self.binary, self.prefix = binary, list(prefix)
         self.process = None
         if start:

@@ -1,9 +1,15 @@
 """The cache as an operator meets it: its size, its status and its metrics."""
 
+import re
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from harness import free_port
-from harness.fleet import fleet, room_for
+from harness.fleet import BLOCK_BYTES, fleet, keeping, room_for
 from harness.operate import Scrape, kvferry, mounting
 from harness.reuse import Engine, prompt
 
@@ -32,6 +38,56 @@ def test_a_size_that_the_container_cannot_give_is_refused(cluster, tmp_path, fol
     said = cluster.sidecar(start=False, cache_size="1GiB", **flags).refusal()
     assert "the container's memory limit has only 1 GiB left" in said
     assert cluster.sidecar(cache_size="800MiB", **flags).cache()["limit"] == 800 << 20
+
+
+def unable_to_lock(tmp_path, swap_kib, pod_swap="max"):
+    """A prefix. No capability of a user namespace lifts the limit on locked memory."""
+    (tmp_path / "meminfo").write_text(f"MemAvailable: {8 << 20} kB\nSwapTotal: {swap_kib} kB\n")
+    (tmp_path / "cgroup").write_text("0::/pod/sidecar\n")
+    shown = mounting(
+        f"mount --bind {tmp_path}/meminfo /proc/meminfo",
+        f"mount --bind {tmp_path}/cgroup /proc/$$/cgroup",
+        "mount -t tmpfs none /sys/fs/cgroup",
+        "mkdir -p /sys/fs/cgroup/pod/sidecar",
+        f"echo {pod_swap} >/sys/fs/cgroup/pod/memory.swap.max",
+        "ulimit -l 64",
+    )
+    return ["unshare", "--map-root-user", *shown]
+
+
+def test_a_cache_that_could_be_swapped_out_is_refused(cluster, tmp_path):
+    options = {"prefix": unable_to_lock(tmp_path, 1024), "env": {"KVFERRY_TRUST_SWAP": "0"}}
+    said = keeping(cluster, start=False, **options).refusal()
+    assert "swap is on" in said and "IPC_LOCK" in said
+    assert keeping(cluster, cache_size="0", **options).status()["ready"]
+
+
+@pytest.mark.parametrize(
+    ("swap_kib", "pod_swap", "trusted"), [(0, "max", "0"), (1024, "0", "0"), (1024, "max", "1")]
+)
+def test_a_cache_needs_no_lock_without_swap_or_with_trusted_swap(
+    cluster, tmp_path, swap_kib, pod_swap, trusted
+):
+    prefix = unable_to_lock(tmp_path, swap_kib, pod_swap)
+    engine = Engine(cluster, keeping(cluster, prefix=prefix, env={"KVFERRY_TRUST_SWAP": trusted}))
+    engine.keep(tokens := prompt(1024))
+    engine.forget()
+    assert engine.fetch(tokens).valid_tokens == 1024
+
+
+def may_lock_without_limit():
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY:
+        return True
+    trial = "import ctypes, sys; sys.exit(ctypes.CDLL(None).mlockall(1))"
+    return subprocess.run(["prlimit", "--memlock=0", sys.executable, "-c", trial]).returncode == 0
+
+
+def test_kept_pages_are_locked_wherever_that_is_allowed_and_no_others_are(cluster):
+    engine = Engine(cluster, sidecar := keeping(cluster))
+    engine.keep(prompt(1024))
+    memory = Path(f"/proc/{sidecar.pid}/smaps_rollup").read_text()
+    locked = int(re.search(r"Locked:\s*(\d+)", memory)[1]) << 10
+    assert locked == (64 * BLOCK_BYTES if may_lock_without_limit() else 0)
 
 
 def test_a_size_with_no_unit_is_refused(cluster):

@@ -109,6 +109,8 @@ impl Sidecar {
             command.arg(format!("--transport={}", spec.transport));
             command.args(spec.staging_bytes.map(|bytes| format!("--staging-size={bytes}")));
             command.arg(format!("--cache-size={}", spec.cache_bytes));
+            // The pages are made up, so swap may have them.
+            command.arg("--trust-swap");
             // A busy machine should make a run slow, not break it.
             command.args(["--lease-ttl=5m", "--stall-timeout=30s", "--lookup-timeout=6s"]);
             // In a pod these are the real sidecar's settings, such as its ports.

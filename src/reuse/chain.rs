@@ -133,6 +133,11 @@ impl Chain {
         self.keys.get((tokens.0 / self.grain).checked_sub(1)? as usize).copied()
     }
 
+    pub(super) fn first(&self, tokens: Tokens) -> Self {
+        let keys = self.keys.iter().take((tokens.0 / self.grain) as usize);
+        Self { grain: self.grain, keys: keys.copied().collect() }
+    }
+
     /// Its keys at a coarser grain, or `None` for a finer one.
     pub fn keys_at(&self, grain: u32) -> Option<Vec<Key>> {
         let step = (grain >= self.grain).then(|| (grain / self.grain) as usize)?;

@@ -15,6 +15,8 @@ pub const MAX_SOURCES: usize = 8;
 /// The most ranks that count in all the holdings of one answer.
 pub const MAX_HELD_RANKS: usize = 4 * limits::RANKS;
 
+const OPENING_TOKENS: u32 = 4096;
+
 /// An engine that may share a prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
@@ -85,6 +87,19 @@ pub struct Query {
     pub chain: Arc<Chain>,
 }
 
+impl Query {
+    /// The same about the beginning alone, if the prompt is long and the sidecar is asked only on the
+    /// chance. Most of a fleet has none of a prompt, and need not be sent all its keys.
+    pub fn opening(&self) -> Option<Self> {
+        let is_worth_it = matches!(self.engines, Engines::AllBut(None))
+            && self.chain.tokens().0 > 2 * OPENING_TOKENS;
+        is_worth_it.then(|| Self {
+            engines: self.engines.clone(),
+            chain: Arc::new(self.chain.first(Tokens(OPENING_TOKENS))),
+        })
+    }
+}
+
 /// The engines that a query is about.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Engines {
@@ -107,6 +122,14 @@ impl Engines {
 pub struct Match {
     pub sidecar: SidecarId,
     pub holdings: Vec<Holding>,
+}
+
+impl Match {
+    /// Whether this answer to an opening leaves room for a longer one. A holding is rounded down to
+    /// whole cells, so it need not reach the opening's end.
+    pub fn may_go_on(&self) -> bool {
+        self.holdings.iter().any(|holding| holding.tokens.0 >= OPENING_TOKENS / 2)
+    }
 }
 
 /// How much of a prompt some of an engine's ranks have on one sidecar. For kept blocks, the engine is

@@ -35,6 +35,17 @@ def test_a_cold_replica_reuses_from_its_first_request(cluster, transport):
         assert (outcome.valid_tokens, outcome.transport) == (len(tokens) // 16 * 16, transport)
 
 
+@pytest.mark.parametrize("length", [1024, 2048, 4080, 4096, 4112, 9600])
+@pytest.mark.parametrize("cache_size", ["0", "16MiB"])
+def test_any_part_of_a_long_prompt_is_found_in_the_fleet(cluster, cache_size, length):
+    near, far = fleet(cluster, [{"cache_size": "0"}, {"cache_size": cache_size}])
+    holder, tokens = Engine(cluster, far, num_blocks=600), prompt(9600)
+    holder.keep(tokens[:length])
+    if cache_size != "0":
+        holder.forget()
+    assert Engine(cluster, near, num_blocks=600).fetch(tokens).valid_tokens == length
+
+
 def test_replicas_with_no_cache_and_one_engine_id_reuse_what_the_other_shares(cluster):
     first, second = (
         Engine(cluster, one, engine_id="vllm") for one in fleet(cluster, 2, cache_size="0")

@@ -48,7 +48,8 @@ impl Heirs {
         let mut keys = 0;
         for prefix in prefixes.take(MAX_PREFIXES) {
             let chain = &prefix.offered.chain;
-            let bytes = (keys / shard.keys_per_block()) as u64 * shard.compact.bytes;
+            let blocks = keys as u64 * u64::from(chain.grain()) / u64::from(shard.tokens);
+            let bytes = blocks * shard.compact.bytes;
             keys += chain.keys().len();
             let choice = self.0.iter().max_by_key(|(heir, room)| (**room, affinity(heir, chain)));
             let Some((heir, room)) = choice.filter(|_| keys <= MAX_KEYS && bytes < ROUND_BYTES)

@@ -14,6 +14,7 @@ mod reading;
 mod shard;
 mod space;
 mod store;
+mod thinning;
 mod tree;
 mod worth;
 

@@ -34,6 +34,7 @@ impl<B: Backing> Store<B> {
     pub fn let_go(&mut self, identity: IdentityId, chain: &Chain, seen: Stamp, spared: &[ShardId]) {
         for pool in self.pools.values_mut() {
             if pool.shard.identity() == identity
+                && !pool.shard.shape.has_ends()
                 && !spared.contains(&pool.shard.id)
                 && let Some(last) = pool.tree.last_whole_block(chain)
             {
@@ -59,7 +60,7 @@ impl<B: Backing> Store<B> {
         self.pool(shard).into_iter().flat_map(move |pool| {
             pool.tree.unhanded(since).filter_map(move |(worth, block)| {
                 let offered = Offered {
-                    chain: Arc::new(pool.tree.chain_to(block)?),
+                    chain: Arc::new(pool.shard.chain(pool.tree.keys_to(block))?),
                     age: now.since(worth.used),
                     is_spare: !worth.is_sole(),
                 };

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    pool::{Backing, PoolId},
+    pool::{Backing, Pool, PoolId},
     shard::Shard,
     store::Store,
     worth::{Stamp, Standing, Worth},
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     handoff::EngineId,
     layout::{BlockId, Tokens},
-    reuse::{Chain, Holding, Key},
+    reuse::{Chain, Holding, Key, MAX_ENDS},
 };
 
 /// Keeps a prefix until it is given to [`Store::unpin`].
@@ -38,29 +38,58 @@ pub struct Usage {
     pub oldest: Duration,
 }
 
+impl<B: Backing> Pool<B> {
+    /// How much of a chain it has, and its end points there, as in [`Holding`].
+    fn reach(&self, chain: &Chain) -> Option<(Tokens, Vec<Tokens>)> {
+        let shape = &self.shard.shape;
+        if !shape.has_ends() {
+            return Some((shape.layout().untouched(self.tree.find(chain)?.0), Vec::new()));
+        }
+        let ends = chain.backwards(1).filter(|(_, key)| self.tree.ending_in(*key).is_some());
+        let ends: Vec<_> = ends.take(MAX_ENDS).map(|(tokens, _)| tokens).collect();
+        Some((*ends.first()?, ends))
+    }
+
+    /// The kept blocks that a fetch of a chain's first `tokens` reads.
+    fn path(&self, chain: &Chain, tokens: Tokens) -> Option<Vec<BlockId>> {
+        let shape = &self.shard.shape;
+        if shape.has_ends() {
+            return Some(vec![self.tree.ending_in(chain.key_at(tokens)?)?]);
+        }
+        let (found, last) = self.tree.find(chain)?;
+        let mut path = (shape.layout().untouched(found) >= tokens).then(|| self.tree.path(last))?;
+        let blocks = tokens.0.div_ceil(shape.unit()) as usize;
+        path.truncate(blocks);
+        // The chain of an end point that is handed on has its key in other places.
+        Some(path).filter(|path| path.len() == blocks)
+    }
+}
+
 impl<B: Backing> Store<B> {
     /// How much of a chain is kept, for each rank of each holder.
     pub fn holdings(&self, chain: &Chain) -> Vec<Holding> {
-        let mut longest = BTreeMap::new();
+        let mut longest = BTreeMap::<_, (Tokens, Vec<Tokens>)>::new();
         for pool in self.pools.values() {
-            let Some((found, _)) = pool.tree.find(chain) else { continue };
-            let tokens = pool.shard.shape.layout().untouched(found);
+            let Some(reach) = pool.reach(chain) else { continue };
             for place in &pool.places {
-                let most = longest.entry(place).or_insert(tokens);
-                *most = tokens.max(*most);
+                let most = longest.entry(place).or_default();
+                if reach.0 > most.0 {
+                    most.clone_from(&reach);
+                }
             }
         }
         let mut alike = BTreeMap::<_, Vec<u32>>::new();
-        for (place, tokens) in longest {
-            alike.entry((&place.holder, place.num_ranks, tokens)).or_default().push(place.rank);
+        for (place, reach) in longest {
+            alike.entry((&place.holder, place.num_ranks, reach)).or_default().push(place.rank);
         }
-        let holding = |((holder, num_ranks, tokens), ranks): ((&EngineId, _, _), _)| Holding {
-            engine: holder.clone(),
-            num_ranks,
-            ranks,
-            tokens,
+        let holding = |((holder, num_ranks, (tokens, ends)), ranks): ((&EngineId, _, _), _)| {
+            Holding { engine: holder.clone(), num_ranks, ranks, tokens, ends }
         };
         alike.into_iter().map(holding).collect()
+    }
+
+    pub fn has_ends(&self) -> bool {
+        self.pools.values().any(|pool| pool.shard.shape.has_ends())
     }
 
     /// Pins a chain's first `tokens` in each of a holder's pools that has them. Unless `used` is
@@ -75,12 +104,8 @@ impl<B: Backing> Store<B> {
         let used = used.map(|now| self.stamp(now));
         let mut lent = Vec::new();
         for (id, pool) in &mut self.pools {
-            let shape = &pool.shard.shape;
-            let is_enough = |(found, _): &(Tokens, _)| shape.layout().untouched(*found) >= tokens;
             let is_held = pool.places.iter().any(|place| place.holder == *holder);
-            let found = is_held.then(|| pool.tree.find(chain)).flatten().filter(is_enough);
-            let mut path = found.map(|(_, last)| pool.tree.path(last)).unwrap_or_default();
-            path.truncate(tokens.0.div_ceil(shape.unit()) as usize);
+            let path = is_held.then(|| pool.path(chain, tokens)).flatten().unwrap_or_default();
             let Some(&last) = path.last() else { continue };
             pool.tree.pin(last);
             if let Some(used) = used {
@@ -88,7 +113,7 @@ impl<B: Backing> Store<B> {
                 pool.tree.touch(last, Worth { standing: Standing::HandedOn, used });
                 self.counts.hit += path.len() as u64;
             }
-            let lists = pool.shard.compact.block_ids(&path);
+            let lists = pool.shard.lists(&path, tokens);
             lent.push(Lent { backing: pool.backing.clone(), lists, pin: Pin(*id, last) });
         }
         lent
@@ -111,7 +136,7 @@ impl<B: Backing> Store<B> {
     /// The keys of the kept prefix that ends in this one.
     pub fn chain_to(&self, shard: &Shard, key: Key) -> Option<Chain> {
         let tree = &self.pool(shard)?.tree;
-        tree.chain_to(tree.ending_in(key)?)
+        shard.chain(tree.keys_to(tree.ending_in(key)?))
     }
 
     pub fn usage(&self, now: Instant) -> Usage {

@@ -103,9 +103,14 @@ impl Tree {
     }
 
     /// The keys of the prefix that ends in this block, or of as many of its blocks as a chain holds.
-    pub fn chain_to(&self, block: BlockId) -> Option<Chain> {
+    pub fn keys_to(&self, block: BlockId) -> Vec<Key> {
         let path = self.path(block).into_iter().take(MAX_KEYS / self.keys_per_block);
-        Chain::from_keys(self.grain, path.flat_map(|block| self.keys_of(block)).copied().collect())
+        path.flat_map(|block| self.keys_of(block)).copied().collect()
+    }
+
+    /// Whether more than one prompt goes on from the block that ends in this key.
+    pub fn forks_at(&self, key: Key) -> bool {
+        self.ending_in(key).is_some_and(|block| self.entry(block).children > 1)
     }
 
     /// A block, and then each one before it.

@@ -32,7 +32,7 @@ fn micros(time: Duration) -> i64 {
 pub enum Standing {
     /// A drain has given it to a peer.
     HandedOn,
-    /// Another sidecar has said that it keeps it.
+    /// Another sidecar has said that it keeps it, or it is an end point that saves little.
     Spare,
     Sole,
 }

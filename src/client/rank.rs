@@ -22,6 +22,7 @@ use crate::{
     handoff::{Reason, Status, limits},
     layout::{BlockId, Layout, Tokens},
     memory::Generations,
+    reuse::Table,
     wire::{
         self,
         http2::Channel,
@@ -59,6 +60,7 @@ pub struct Rank {
     layout: Layout,
     /// Set if it has reuse.
     generations: Option<Generations>,
+    table: Table,
     outbox: mpsc::Sender<pb::WorkerMessage>,
     ledger: Arc<Mutex<Ledger>>,
     listener: JoinHandle<()>,
@@ -74,15 +76,13 @@ impl Rank {
         Self::connect(socket, pool, request, 0).await
     }
 
-    /// As [`Self::attach`], and lets the rank share and fetch prefixes. With a sidecar that is too
-    /// old for that, it shares nothing and finds nothing.
+    /// As [`Self::attach`], and lets the rank share and fetch prefixes.
     pub async fn attach_with_reuse(
         socket: &Path,
         pool: Arc<dyn Pool>,
         request: pb::Attach,
     ) -> anyhow::Result<Self> {
-        let groups = request.layout.iter().flat_map(|layout| &layout.groups);
-        let blocks = groups.map(|group| group.num_blocks).max().unwrap_or_default();
+        let blocks = table(&request).blocks;
         Self::connect(socket, pool, request, blocks).await
     }
 
@@ -94,6 +94,7 @@ impl Rank {
     ) -> anyhow::Result<Self> {
         let recomputes = request.on_load_failure == "recompute";
         let described = request.layout.clone().unwrap_or_default();
+        let table = table(&request);
         let (outbox, sent) = mpsc::channel(OUTBOX);
         let attach = async {
             let channel = connect(socket).await?;
@@ -122,7 +123,7 @@ impl Rank {
         let generations = link.generations.take();
         let listener = tokio::spawn(listen(inbound, link, ledger.clone()));
         let on_failure = if recomputes { Status::Recompute } else { Status::Failed };
-        Ok(Self { address, on_failure, layout, generations, outbox, ledger, listener })
+        Ok(Self { address, on_failure, layout, generations, table, outbox, ledger, listener })
     }
 
     /// What tickets should name for this rank.
@@ -166,9 +167,10 @@ impl Rank {
     /// Lets other engines fetch the whole blocks of a prefix, which are already written, until they
     /// are evicted. The request's `generations` are filled in here, before this returns.
     pub fn share(&self, mut share: pb::SharePrefix) -> impl Future<Output = ()> {
-        let message = self.generations.as_ref().map(|table| {
-            let ids = share.blocks.iter().flat_map(|list| &list.ids);
-            share.generations = ids.map(|id| table.get(BlockId(*id)).0).collect();
+        let message = self.generations.as_ref().map(|generations| {
+            let ids = |list: &pb::Blocks| list.ids.iter().copied().map(BlockId).collect();
+            let lists: Vec<_> = share.blocks.iter().map(ids).collect();
+            share.generations = self.table.places(&lists).map(|at| generations.get(at).0).collect();
             ToSidecar::Share(share)
         });
         async move {
@@ -180,8 +182,16 @@ impl Rank {
 
     /// Ends the sharing of blocks, which may be overwritten once it has returned. It never waits.
     pub fn evict(&self, block_ids: impl IntoIterator<Item = u32>) {
-        if let Some(table) = &self.generations {
-            table.evict(block_ids.into_iter().map(BlockId));
+        let ids: Vec<_> = block_ids.into_iter().collect();
+        (0..self.table.groups()).for_each(|group| self.evict_in(group, ids.iter().copied()));
+    }
+
+    /// The same in one group's id space alone.
+    pub fn evict_in(&self, group: usize, block_ids: impl IntoIterator<Item = u32>) {
+        let blocks = self.layout.groups().get(group).map_or(0, |group| group.num_blocks);
+        let ids = block_ids.into_iter().filter(|id| *id < blocks);
+        if let Some(generations) = &self.generations {
+            generations.evict(ids.map(|id| self.table.place(group, BlockId(id))));
         }
     }
 
@@ -323,4 +333,10 @@ async fn listen(
     drop(inbound);
     link.detach().await;
     *ledger.lock() = Ledger { over: Some(why), ..Default::default() };
+}
+
+fn table(request: &pb::Attach) -> Table {
+    let space = |group| request.reuse.get(group).map_or(0, |reuse: &pb::GroupReuse| reuse.id_space);
+    let groups = request.layout.iter().flat_map(|layout| &layout.groups).enumerate();
+    Table::new(groups.map(|(g, group)| (group.num_blocks, space(g))))
 }

@@ -67,9 +67,19 @@ impl Blocks {
         layout: &Layout,
         cached: Tokens,
     ) -> Result<Vec<Vec<BlockId>>, BlocksError> {
+        self.written_if(layout, cached, self.ready)
+    }
+
+    /// The same for a load that may end as early as `soonest`, with its windows there.
+    pub fn written_if(
+        &self,
+        layout: &Layout,
+        cached: Tokens,
+        soonest: Tokens,
+    ) -> Result<Vec<Vec<BlockId>>, BlocksError> {
         let mut lists = Vec::new();
         for (group, (shape, list)) in layout.groups().iter().zip(&self.lists).enumerate() {
-            let first = shape.first_kept(self.ready).max(cached.0) / shape.span();
+            let first = shape.first_kept(soonest).max(cached.0) / shape.span();
             let mut written = list.get(first as usize..).unwrap_or_default().to_vec();
             written.sort_unstable();
             if let Some(pair) = written.windows(2).find(|pair| pair[0] == pair[1]) {

@@ -143,6 +143,17 @@ impl Group {
         self.block_tokens * self.dcp.size
     }
 
+    /// Whether it describes one point in a prompt, as a window and a state do.
+    pub fn marks_an_end(&self) -> bool {
+        self.kind != Kind::Full
+    }
+
+    /// The places in its block list that it keeps of a prompt.
+    pub fn kept_places(&self, num_tokens: Tokens) -> Range<usize> {
+        let span = self.span();
+        (self.first_kept(num_tokens) / span) as usize..num_tokens.0.div_ceil(span) as usize
+    }
+
     pub(super) fn block_cells(&self) -> u32 {
         self.block_tokens / self.tokens_per_cell
     }
@@ -324,6 +335,14 @@ impl Layout {
         Ok(self)
     }
 
+    /// The same pool with only some of its groups, which must not be none.
+    pub fn only(&self, groups: &[usize]) -> Result<Self, LayoutError> {
+        let group =
+            |g: &usize| Group { dcp: self.groups[*g].dcp_in_tokens(), ..self.groups[*g].clone() };
+        Self::new(self.layers, groups.iter().map(group).collect())?
+            .and_made_with(self.made_with.clone())
+    }
+
     pub fn made_with(&self) -> &MadeWith {
         &self.made_with
     }
@@ -338,7 +357,7 @@ impl Layout {
 
     /// Whether part of a load is worth anything. Windows and states load whole or not at all.
     pub fn keeps_prefixes(&self) -> bool {
-        self.groups.iter().all(|group| group.kind == Kind::Full)
+        !self.groups.iter().any(Group::marks_an_end)
     }
 
     /// How many of a load's cached tokens stay right, whatever it writes.

@@ -28,6 +28,7 @@ impl Holders {
         // The search takes as long as the match is, and most of a fleet's answers are misses.
         let is_long =
             query.chain.key_of(SHORT_PROMPT).is_some_and(|key| shelves.may_reach(&query, key));
+        let is_long = is_long || cache.as_ref().is_some_and(|cache| cache.has_ends());
         let work = if is_long { query.chain.tokens() } else { Tokens(0) };
         let holdings = for_prompt(work, move || {
             let kept = cache.iter().flat_map(|cache| cache.holdings(&query.chain));

@@ -117,6 +117,7 @@ impl LookupDriver {
             sources,
             asks_neighbours,
             asks_fleet: is_open,
+            is_exact: false,
             excluded: Vec::new(),
         };
         Ok((for_prompt(tokens, hash).await?, left_out))

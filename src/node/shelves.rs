@@ -11,18 +11,19 @@ use tokio::sync::Semaphore;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use super::{
-    cache::Keeper,
+    cache::{Cache, Keeper},
     driver::for_prompt,
     lending::{Lender, Lending},
     savings::Savings,
 };
 use crate::{
-    cache::Origin,
+    cache::{Origin, Shard},
     handoff::{Address, Consumer, EngineId, Failure, Open, Reason, limits},
     layout::{BlockId, Blocks, Tokens},
     memory::{DeviceStaging, Generations, Guard, Loan, Pool},
     reuse::{
-        self, Census, Chain, Holding, Index, Key, Partners, Prefix, Query, Shape, Share, Sharer,
+        self, Census, Chain, Holding, Index, Key, Partners, Prefix, Query, Reach, Shape, Share,
+        Sharer,
     },
     session::Source,
 };
@@ -43,8 +44,9 @@ pub(super) struct Shelf {
     /// Room for the lookups and fetches that this rank has running.
     pub searches: Arc<Semaphore>,
     pub savings: Savings,
-    /// Set if the node has a cache.
+    /// These keep its attention and its end points, if it has them and the node has a cache.
     pub keeper: Option<Keeper>,
+    end_keeper: Option<Keeper>,
     /// Set while the rank is attached, with the tracker of the work that its detaching waits for.
     pool: Mutex<Option<(Arc<Pool>, TaskTracker)>>,
 }
@@ -56,10 +58,14 @@ impl Shelf {
         source: Arc<Source>,
         staging: Arc<DeviceStaging>,
         generations: Generations,
-        keeper: Option<Keeper>,
+        cache: Option<&Arc<Cache>>,
     ) -> Self {
+        let keeper = |shard: fn(&Shape) -> Option<Shard>| {
+            Some(Keeper::new(cache?, &who, &shape, shard(&shape)?))
+        };
         Self {
-            keeper,
+            keeper: keeper(Shard::of_attention),
+            end_keeper: keeper(Shard::of_ends),
             who,
             sharer: Mutex::new(Sharer::new(shape.clone())),
             index: RwLock::new(Index::new(&shape)),
@@ -74,18 +80,22 @@ impl Shelf {
         }
     }
 
+    pub fn keepers(&self) -> impl Iterator<Item = &Keeper> {
+        self.keeper.iter().chain(&self.end_keeper)
+    }
+
     pub fn insert(&self, share: Share) {
         // Whoever sees a block counted can then find it, since the lock is taken first.
         let mut index = self.index.write();
         self.census.record(&share);
-        index.insert(share);
+        index.insert(share, |block| self.generations.get(block));
     }
 
     /// Lends the first `tokens` of a prefix that was found here, unless the rank has detached.
     pub fn lend(&self, prefix: Prefix, tokens: Tokens) -> Option<(Loan, TaskTrackerToken)> {
         let attached = self.pool.lock();
         let (pool, work) = attached.as_ref()?;
-        let blocks = Blocks::new(&pool.layout, prefix.block_ids(), tokens, tokens).ok()?;
+        let blocks = Blocks::new(self.shape.layout(), prefix.block_ids(), tokens, tokens).ok()?;
         let guard = Guard { generations: self.generations.clone(), prefix };
         Some((Loan::guarded(pool.clone(), blocks, guard), work.token()))
     }
@@ -96,9 +106,9 @@ impl Shelf {
         Some(Lending { owner: self.who.clone(), loan, staging, source, held: Box::new(busy) })
     }
 
-    /// As in [`Index::stretch`].
-    pub fn stretch(&self, keys: &[Key]) -> Prefix {
-        self.index.read().stretch(keys, |block| self.generations.get(block))
+    /// As in [`Index::to_keep`].
+    pub fn to_keep(&self, shard: &Shard, keys: &[Key]) -> Option<(Prefix, usize)> {
+        self.index.read().to_keep(&shard.shape, keys, |block| self.generations.get(block))
     }
 
     /// As in [`Index::keys_to`].
@@ -106,8 +116,12 @@ impl Shelf {
         self.index.read().keys_to(last, |block| self.generations.get(block))
     }
 
-    fn find(&self, chain: &Chain) -> Prefix {
-        self.index.read().find(chain, |block| self.generations.get(block))
+    fn reach(&self, chain: &Chain) -> Reach {
+        self.index.read().reach(chain, |block| self.generations.get(block))
+    }
+
+    fn find(&self, chain: &Chain, tokens: Tokens) -> Option<Prefix> {
+        self.index.read().find_whole(chain, tokens, |block| self.generations.get(block))
     }
 }
 
@@ -169,16 +183,19 @@ impl Shelves {
         }
     }
 
-    /// A rank has loaded or fetched the first `tokens` of these blocks of its first group. The first
-    /// of an engine's ranks here sees to it that only one sidecar goes on keeping them.
+    /// A rank has loaded or fetched the first `tokens` of these blocks of its first attention
+    /// group. The first of an engine's ranks here sees to it that only one sidecar goes on keeping them.
     pub fn note_origin(&self, shelf: &Shelf, blocks: &[u32], tokens: Tokens, origin: Origin) {
-        let Some(keeper) = &shelf.keeper else { return };
+        let Some((keeper, (g, group))) = shelf.keeper.as_ref().zip(shelf.shape.attention()) else {
+            return;
+        };
         let is_first = |engine: &Engine| engine.shelves.keys().next() == Some(&shelf.who.rank);
-        let whole = shelf.shape.whole(tokens).0 / shelf.shape.layout().groups()[0].span();
+        let whole = shelf.shape.whole(tokens).0 / group.span();
         if self.engines.lock().get(&shelf.who.engine).is_some_and(is_first)
             && let Some(&last) = blocks.get(..whole as usize).and_then(<[u32]>::last)
         {
-            keeper.loaded((BlockId(last), shelf.generations.get(BlockId(last))), origin);
+            let last = shelf.shape.table().place(g, BlockId(last));
+            keeper.loaded((last, shelf.generations.get(last)), origin);
         }
     }
 
@@ -206,12 +223,14 @@ impl Shelves {
         let holding = |shelves: Vec<Arc<Shelf>>| {
             let who =
                 &shelves.first().filter(|first| query.engines.include(&first.who.engine))?.who;
-            let found = shelves.iter().map(|shelf| shelf.find(&query.chain).tokens);
+            let Reach { tokens, ends } =
+                shelves.iter().map(|shelf| shelf.reach(&query.chain)).reduce(Reach::and)?;
             Some(Holding {
                 engine: who.engine.clone(),
                 num_ranks: who.num_ranks,
                 ranks: shelves.iter().map(|shelf| shelf.who.rank).collect(),
-                tokens: found.min().filter(|tokens| *tokens > Tokens(0))?,
+                tokens: Some(tokens).filter(|tokens| *tokens > Tokens(0))?,
+                ends,
             })
         };
         self.all().into_iter().filter_map(holding).collect()
@@ -222,7 +241,7 @@ impl Shelves {
         let shelves = self.of(&open.key.engine);
         let (tokens, wanted) = (chain.tokens(), open.num_tokens);
         let find = move |shelf: Arc<Shelf>| {
-            let prefix = Some(shelf.find(&chain)).filter(|prefix| prefix.tokens >= wanted)?;
+            let prefix = shelf.find(&chain, wanted)?;
             Some(Box::new(move || shelf.lending(prefix, wanted)) as Lender)
         };
         let found: Option<Vec<_>> =

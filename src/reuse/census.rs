@@ -1,4 +1,4 @@
-//! Counts the shared blocks of one rank that have not been evicted.
+//! Counts the shared attention blocks of one rank that have not been evicted.
 //!
 //! That visits every block, so it has its own copy of their generations and takes no lock.
 
@@ -26,12 +26,13 @@ pub struct Census(Vec<Vec<Run>>);
 impl Census {
     pub fn new(shape: &Shape) -> Self {
         let runs = |blocks: u32| (0..blocks.div_ceil(RUN)).map(|_| Run::new()).collect();
-        Self(shape.layout.groups().iter().map(|group| runs(group.num_blocks)).collect())
+        let attention = shape.layout.groups().iter().filter(|group| !group.marks_an_end());
+        Self(attention.map(|_| runs(shape.table().blocks)).collect())
     }
 
     pub fn record(&self, share: &Share) {
         let unshared = || (0..RUN).map(|_| AtomicU64::new(NEVER_SHARED)).collect();
-        for (runs, entries) in self.0.iter().zip(&share.0) {
+        for (runs, entries) in self.0.iter().zip(&share.groups) {
             for (BlockId(id), entry) in entries {
                 let run = runs[(id / RUN) as usize].get_or_init(unshared);
                 run[(id % RUN) as usize].store(entry.generation.0, Ordering::Relaxed);

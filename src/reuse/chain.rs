@@ -7,7 +7,10 @@ use std::fmt;
 use bytes::Bytes;
 use sha2::{Digest as _, Sha256};
 
-use crate::{handoff::IdentityId, layout::Tokens};
+use crate::{
+    handoff::IdentityId,
+    layout::{Tokens, lcm},
+};
 
 /// The tokens between two links of the chain.
 pub(super) const LINK_TOKENS: u32 = 16;
@@ -26,6 +29,7 @@ pub struct Key(pub [u8; 16]);
 pub struct Prompt {
     token_ids: Bytes,
     context: Bytes,
+    is_cut: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -38,8 +42,14 @@ impl Prompt {
         if !token_ids.len().is_multiple_of(TOKEN_BYTES) {
             return Err(PromptError(token_ids.len()));
         }
+        let is_cut = token_ids.len() > MAX_TOKENS as usize * TOKEN_BYTES;
         token_ids.truncate(MAX_TOKENS as usize * TOKEN_BYTES);
-        Ok(Self { token_ids, context })
+        Ok(Self { token_ids, context, is_cut })
+    }
+
+    /// Whether it was given more tokens than are reused.
+    pub fn is_cut(&self) -> bool {
+        self.is_cut
     }
 
     pub fn tokens(&self) -> Tokens {
@@ -131,6 +141,21 @@ impl Chain {
     /// The key of its first `tokens`, which must be whole links, if it has so many.
     pub fn key_of(&self, tokens: Tokens) -> Option<Key> {
         self.keys.get((tokens.0 / self.grain).checked_sub(1)? as usize).copied()
+    }
+
+    /// The prefixes that are whole units and have a key here, the longest first.
+    pub fn backwards(&self, unit: u32) -> impl Iterator<Item = (Tokens, Key)> {
+        let step =
+            lcm(unit, self.grain).map_or(usize::MAX, |tokens| (tokens / self.grain) as usize);
+        let at = move |count: usize| {
+            (Tokens((count * step) as u32 * self.grain), self.keys[count * step - 1])
+        };
+        (1..=self.keys.len() / step).rev().map(at)
+    }
+
+    /// The key of exactly these tokens, if it has one.
+    pub fn key_at(&self, tokens: Tokens) -> Option<Key> {
+        self.key_of(tokens).filter(|_| tokens.0.is_multiple_of(self.grain))
     }
 
     pub(super) fn first(&self, tokens: Tokens) -> Self {

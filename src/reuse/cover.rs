@@ -3,7 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::query::{Holding, Source};
+use super::{
+    ends::MAX_ENDS,
+    query::{Holding, Source},
+};
 use crate::{
     handoff::{Address, EngineId, limits},
     layout::Tokens,
@@ -11,7 +14,14 @@ use crate::{
 
 /// What has been heard so far, by engine and its number of ranks.
 #[derive(Default)]
-pub(super) struct Heard(BTreeMap<(EngineId, u32), Vec<(Address, Holding)>>);
+pub(super) struct Heard(BTreeMap<(EngineId, u32), Answers>);
+
+#[derive(Default)]
+struct Answers {
+    all: Vec<(Address, Holding)>,
+    /// The end points that any of them has, and that the asker can use.
+    ends: BTreeSet<Tokens>,
+}
 
 impl Heard {
     /// Returns the longest prefix that the holding's engine is now known to have, and where. `round`
@@ -24,7 +34,8 @@ impl Heard {
     ) -> Option<(Source, Tokens)> {
         holding.tokens = round(holding.tokens);
         let (engine, num_ranks) = (holding.engine.clone(), holding.num_ranks);
-        let all = self.0.entry((engine.clone(), num_ranks)).or_default();
+        let Answers { all, ends } = self.0.entry((engine.clone(), num_ranks)).or_default();
+        ends.extend(holding.ends.iter().filter(|end| round(**end) == **end));
         all.push((address.clone(), holding));
         let mut longest = vec![Tokens(0); num_ranks as usize];
         for (_, holding) in &*all {
@@ -33,8 +44,10 @@ impl Heard {
                 *most = holding.tokens.max(*most);
             }
         }
-        let tokens = longest.into_iter().min().filter(|tokens| *tokens > Tokens(0))?;
-        let mut sidecars = fewest_sidecars(all, tokens, num_ranks)?;
+        let most = longest.into_iter().min().filter(|tokens| *tokens > Tokens(0))?;
+        let earlier = ends.range(Tokens(1)..most).rev().take(MAX_ENDS).copied();
+        let cover = |tokens| Some((fewest_sidecars(all, tokens, num_ranks)?, tokens));
+        let (mut sidecars, tokens) = [most].into_iter().chain(earlier).find_map(cover)?;
         if engine.is_cache() {
             // A sidecar lends whichever of a holder's shards it has, so there is nothing to count.
             sidecars.iter_mut().for_each(|(_, ranks)| *ranks = 1);
@@ -51,7 +64,7 @@ fn fewest_sidecars(
     num_ranks: u32,
 ) -> Option<Vec<(Address, u32)>> {
     let mut offers: Vec<(&Address, BTreeSet<u32>)> = Vec::new();
-    for (address, holding) in all.iter().filter(|(_, holding)| holding.tokens >= tokens) {
+    for (address, holding) in all.iter().filter(|(_, holding)| holding.has(tokens)) {
         match offers.last_mut().filter(|(last, _)| *last == address) {
             Some((_, ranks)) => ranks.extend(&holding.ranks),
             None => offers.push((address, holding.ranks.iter().copied().collect())),
@@ -61,7 +74,8 @@ fn fewest_sidecars(
     let mut chosen = Vec::new();
     while !missing.is_empty() && chosen.len() < limits::NARROW_TICKET {
         let gain = |(_, ranks): &&(_, BTreeSet<u32>)| ranks.intersection(&missing).count();
-        let (address, ranks) = offers.iter().rev().max_by_key(gain)?;
+        let (address, ranks) =
+            offers.iter().rev().max_by_key(gain).filter(|best| gain(best) > 0)?;
         missing.retain(|rank| !ranks.contains(rank));
         chosen.push(((*address).clone(), ranks.len() as u32));
     }

@@ -33,6 +33,8 @@ pub struct Round {
     pub source: Source,
     pub cached: Tokens,
     pub tokens: Tokens,
+    /// What was valid before it.
+    valid: Tokens,
     began: Instant,
     /// The sidecar for which it was given up, and why.
     given_up: Option<(Address, Failure)>,
@@ -86,7 +88,9 @@ impl Fetch {
         found: Found,
     ) -> Option<(Round, Instant)> {
         self.passed_over = found.failure.or(self.passed_over.take());
-        let Some(Hit { source, tokens }) = found.hit.filter(|hit| hit.tokens > self.valid) else {
+        // A round that broke may have left no state. The cached blocks are whole, and were not lent.
+        let cached = if self.lookup.shape.has_ends() { self.cached } else { self.valid };
+        let Some(Hit { source, tokens }) = found.hit.filter(|hit| hit.tokens > cached) else {
             // What was named may have moved to another sidecar since the lookup that named it.
             if !self.lookup.widen(lookups) {
                 self.rounds_left = 0;
@@ -98,7 +102,7 @@ impl Fetch {
             // Another fetch may have begun a try since the lookup, and a second one does no harm.
             lookups.barren.begin_try(now, address).ok();
         }
-        let round = Round { source, cached: self.valid, tokens, began: now, given_up: None };
+        let round = Round { source, cached, tokens, valid: self.valid, began: now, given_up: None };
         self.longest = self.longest.max(tokens);
         // This is all that is sure if the round gives no outcome.
         self.valid = self.lookup.shape.layout.untouched(self.valid);
@@ -116,7 +120,10 @@ impl Fetch {
     ) {
         // It is below the cached tokens if the round may have overwritten some of those.
         let left = outcome.valid_tokens;
-        self.valid = left.min(round.cached).max(self.lookup.shape.whole(left));
+        self.valid = match self.lookup.shape.has_ends() && outcome.status != Status::Loaded {
+            true => left.min(round.valid),
+            false => left.min(round.cached).max(self.lookup.shape.whole(left)),
+        };
         let (peer, failure) = match (outcome.failure, round.given_up) {
             (Some(failure), _) => (peer, failure),
             (None, Some((peer, failure))) if outcome.status == Status::Cancelled => {

@@ -45,6 +45,8 @@ pub struct Lookup {
     pub asks_neighbours: bool,
     /// Whether the sidecars of `--reuse-from` are.
     pub asks_fleet: bool,
+    /// Whether only the whole chain is of use.
+    pub is_exact: bool,
     /// The sources that have failed this prompt's fetch.
     pub excluded: Vec<Source>,
 }
@@ -142,7 +144,7 @@ impl Lookups {
                 now,
                 question,
                 address,
-                Query { engines, chain: lookup.chain.clone() },
+                Query { engines, chain: lookup.chain.clone(), needs_end: lookup.shape.has_ends() },
             );
         }
         if awaited.is_empty() {
@@ -194,8 +196,11 @@ impl Lookups {
             let question = QuestionId(self.next_id());
             self.probes.insert(question, address.clone());
             self.questions.silent.wake(now, &address);
-            let query =
-                Query { engines: Engines::Named(Vec::new()), chain: Arc::new(Chain::EMPTY) };
+            let query = Query {
+                engines: Engines::Named(Vec::new()),
+                chain: Arc::new(Chain::EMPTY),
+                needs_end: false,
+            };
             self.questions.ask(now, question, address, query);
         }
     }
@@ -267,6 +272,12 @@ impl Lookup {
         self.shape.whole(self.chain.tokens())
     }
 
+    /// As much of a prefix as the asker can use.
+    fn usable(&self, tokens: Tokens) -> Tokens {
+        let is_short = self.is_exact && tokens < self.most();
+        if is_short { Tokens(0) } else { self.shape.whole(tokens) }
+    }
+
     fn names(&self, address: &Address) -> bool {
         self.sources.iter().flat_map(Source::addresses).any(|named| named == address)
     }
@@ -328,11 +339,11 @@ impl Running {
             }
             let best = found.hit.as_ref().map_or(Tokens(0), |hit| hit.tokens);
             if let Err(failure) = barren.check(now, &address) {
-                let is_better = lookup.shape.whole(holding.tokens) > best;
+                let is_better = lookup.usable(holding.tokens) > best;
                 found.failure = is_better.then_some(failure).or(found.failure.take());
                 continue;
             }
-            let whole = heard.add(&address, holding, |tokens| lookup.shape.whole(tokens));
+            let whole = heard.add(&address, holding, |tokens| lookup.usable(tokens));
             let hit = whole.map(|(source, tokens)| Hit { source, tokens });
             if hit.as_ref().map(merit) > found.hit.as_ref().map(merit) {
                 found.hit = hit;

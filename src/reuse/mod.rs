@@ -7,6 +7,7 @@
 mod census;
 mod chain;
 mod cover;
+mod ends;
 mod fetch;
 mod fleet;
 mod index;
@@ -21,13 +22,14 @@ mod timing;
 
 pub use census::Census;
 pub use chain::{Chain, Hasher, Key, MAX_KEYS, Prompt, PromptError};
+pub use ends::MAX_ENDS;
 pub use fetch::{Fetch, Progress, Review, Round};
 pub use fleet::MAX_MEMBERS;
-pub use index::{Generation, Index, Prefix, Share, Shared};
+pub use index::{Generation, Index, Prefix, Reach, Share, Shared};
 pub use lookups::{Action, Found, Hit, Lookup, LookupId, Lookups, Own};
 pub use partners::Partners;
 pub use query::{Engines, Holding, MAX_HELD_RANKS, MAX_SOURCES, Match, Query, Source};
 pub use questions::QuestionId;
-pub use shape::{Shape, Unshareable};
+pub use shape::{GroupReuse, Shape, Table, Unshareable};
 pub use sharer::{ShareError, Sharer};
 pub use timing::Timing;

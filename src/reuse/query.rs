@@ -12,7 +12,7 @@ use crate::{
 
 /// The most sources that one lookup names.
 pub const MAX_SOURCES: usize = 8;
-/// The most ranks that count in all the holdings of one answer.
+/// The most ranks and end points that count in all the holdings of one answer.
 pub const MAX_HELD_RANKS: usize = 4 * limits::RANKS;
 
 const OPENING_TOKENS: u32 = 4096;
@@ -85,6 +85,8 @@ impl From<&Ticket> for Source {
 pub struct Query {
     pub engines: Engines,
     pub chain: Arc<Chain>,
+    /// Whether the asker needs an end point, of which the prompt's beginning says nothing.
+    pub needs_end: bool,
 }
 
 impl Query {
@@ -92,10 +94,11 @@ impl Query {
     /// chance. Most of a fleet has none of a prompt, and need not be sent all its keys.
     pub fn opening(&self) -> Option<Self> {
         let is_worth_it = matches!(self.engines, Engines::AllBut(None))
+            && !self.needs_end
             && self.chain.tokens().0 > 2 * OPENING_TOKENS;
         is_worth_it.then(|| Self {
-            engines: self.engines.clone(),
             chain: Arc::new(self.chain.first(Tokens(OPENING_TOKENS))),
+            ..self.clone()
         })
     }
 }
@@ -140,4 +143,12 @@ pub struct Holding {
     pub num_ranks: u32,
     pub ranks: Vec<u32>,
     pub tokens: Tokens,
+    /// If there are any, a prefix can end only at one of these. The furthest is first, and is `tokens`.
+    pub ends: Vec<Tokens>,
+}
+
+impl Holding {
+    pub(super) fn has(&self, tokens: Tokens) -> bool {
+        tokens <= self.tokens && (self.ends.is_empty() || self.ends.contains(&tokens))
+    }
 }

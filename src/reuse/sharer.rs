@@ -4,10 +4,11 @@ use std::{collections::HashMap, mem};
 
 use super::{
     chain::{Hasher, MAX_TOKENS, Prompt},
+    ends::End,
     index::{Entry, Share, Shared},
     shape::Shape,
 };
-use crate::layout::{BlockId, Tokens};
+use crate::layout::{BlockId, Group, Tokens};
 
 /// The requests whose shares are sure to be continued. Up to twice as many are kept.
 const REQUESTS: usize = 16_384;
@@ -35,7 +36,8 @@ impl Sharer {
     }
 
     /// Names the whole blocks of a prefix. If `first` is not zero, the prompt and the lists begin
-    /// there, and continue what `request` has shared.
+    /// there, and continue what `request` has shared. There is a list for each of the pool's groups,
+    /// with the group's own ids.
     pub fn hash(
         &mut self,
         request: Option<&str>,
@@ -52,31 +54,54 @@ impl Sharer {
                 .ok_or(ShareError::NothingToContinue(first))?,
         };
         let room = prompt.tokens().min(Tokens(MAX_TOKENS - first.0));
-        prompt.truncate(self.shape.covered(room, lists.iter().map(Vec::len)));
+        let attention = self.shape.groups().filter(|(_, group)| !group.marks_an_end());
+        let covered = self.shape.covered(room, attention.map(|(g, group)| (group, lists[g].len())));
+        // A window or a state is of the last token that was given, and of no earlier one.
+        let is_end = self.shape.has_ends() && covered == prompt.tokens() && !prompt.is_cut();
+        prompt.truncate(covered);
         let before = hasher.last();
         let keys = hasher.extend(&prompt, self.shape.grain);
+        let last = hasher.last().filter(|_| is_end);
+        let end = last.and_then(|key| Some((key, self.end(hasher.tokens(), lists)?)));
         if let Some(request) = request {
             self.remember(request, hasher);
         }
-        let groups = self.shape.layout.groups().iter().zip(lists).map(|(group, list)| {
+        let attention = self.shape.groups().filter(|(_, group)| !group.marks_an_end());
+        let groups = attention.map(|(g, group)| {
             let mut parent = before;
             let of_blocks = keys.chunks_exact((group.span() / self.shape.grain) as usize);
-            let entries = of_blocks.zip(list).map(|(keys, &(block, generation))| {
-                let parent = mem::replace(&mut parent, keys.last().copied());
-                (block, Entry { generation, parent, keys: keys.into() })
-            });
+            let entries =
+                of_blocks.zip(self.placed(g, &lists[g])).map(|(keys, (block, generation))| {
+                    let parent = mem::replace(&mut parent, keys.last().copied());
+                    (block, Entry { generation, parent, keys: keys.into() })
+                });
             entries.collect()
         });
-        Ok(Share(groups.collect()))
+        Ok(Share { parent: before, groups: groups.collect(), end })
+    }
+
+    /// Returns `None` if a list lacks any block that is needed there.
+    fn end(&self, tokens: Tokens, lists: &[Vec<Shared>]) -> Option<End> {
+        let list = |(g, group): (usize, &Group)| {
+            let needed = if group.marks_an_end() { group.kept_places(tokens).len() } else { 0 };
+            Some(self.placed(g, &lists[g][lists[g].len().checked_sub(needed)?..]).collect())
+        };
+        Some(End { tokens, lists: self.shape.groups().map(list).collect::<Option<_>>()? })
+    }
+
+    fn placed(&self, group: usize, list: &[Shared]) -> impl Iterator<Item = Shared> {
+        list.iter().map(move |(id, generation)| (self.shape.table().place(group, *id), *generation))
     }
 
     fn check(&self, lists: &[Vec<Shared>]) -> Result<(), ShareError> {
-        let groups = self.shape.layout.groups();
-        if lists.len() != groups.len() {
-            return Err(ShareError::Groups { given: lists.len(), groups: groups.len() });
+        let groups = self.shape.table().groups();
+        if lists.len() != groups {
+            return Err(ShareError::Groups { given: lists.len(), groups });
         }
-        for (group, (known, list)) in groups.iter().zip(lists).enumerate() {
-            if let Some(&(BlockId(id), _)) = list.iter().find(|(id, _)| id.0 >= known.num_blocks) {
+        for (group, known) in self.shape.groups() {
+            if let Some(&(BlockId(id), _)) =
+                lists[group].iter().find(|(id, _)| id.0 >= known.num_blocks)
+            {
                 return Err(ShareError::Outside { group, id });
             }
         }

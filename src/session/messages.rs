@@ -187,7 +187,7 @@ impl Roster {
 }
 
 /// A producer rank.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Source {
     pub rank: u32,
     /// Random, and new each time that it attaches.

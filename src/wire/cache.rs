@@ -55,6 +55,7 @@ pub fn bequest(request: pb::Bequest) -> Result<Bequest, Failure> {
     let layout = layout.and_then(|one| one.and_made_with(request.made_with)).map_err(malformed)?;
     let identity = identity_id(&request.identity).map_err(malformed)?;
     let shape = Shape::new(identity, Arc::new(layout)).map_err(malformed)?;
+    let shard = Shard::of_attention(&shape).or_else(|| Shard::of_ends(&shape));
     let place = |bequest::Place { holder: name, num_ranks, rank }| match rank < num_ranks
         && num_ranks as usize <= limits::RANKS
     {
@@ -67,7 +68,7 @@ pub fn bequest(request: pb::Bequest) -> Result<Bequest, Failure> {
     };
     Ok(Bequest {
         from: request.address.parse().map_err(malformed)?,
-        shard: Arc::new(Shard::new(&shape).ok_or_else(|| malformed("a shard's size"))?),
+        shard: Arc::new(shard.ok_or_else(|| malformed("a shard's size"))?),
         places: request.places.into_iter().map(place).collect::<Result<_, _>>()?,
         prefixes: request.prefixes.into_iter().map(prefix).collect::<Result<_, Failure>>()?,
         displaces: request.displaces,

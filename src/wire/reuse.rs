@@ -11,8 +11,8 @@ use crate::{
     handoff::{EngineId, Failure, Reason, SidecarId, limits},
     layout::{BlockId, Tokens},
     reuse::{
-        Chain, Engines, Generation, Holding, Key, MAX_HELD_RANKS, MAX_SOURCES, Match, Prompt,
-        Query, Shared,
+        Chain, Engines, Generation, GroupReuse, Holding, Key, MAX_ENDS, MAX_HELD_RANKS,
+        MAX_SOURCES, Match, Prompt, Query, Shared,
     },
 };
 
@@ -31,6 +31,12 @@ pub fn shared_blocks(share: &pb::SharePrefix) -> Result<Vec<Vec<Shared>>, Failur
         list.ids.iter().copied().map(BlockId).zip(&mut generations).collect::<Vec<_>>()
     };
     Ok(share.blocks.iter().map(pair).collect())
+}
+
+impl From<pb::GroupReuse> for GroupReuse {
+    fn from(pb::GroupReuse { left_out, id_space }: pb::GroupReuse) -> Self {
+        Self { is_left_out: left_out, id_space }
+    }
 }
 
 impl From<&Chain> for pb::Chain {
@@ -63,17 +69,20 @@ pub fn query(request: pb::MatchRequest) -> Result<Query, Failure> {
     Ok(Query {
         engines: if request.all_engines { Engines::AllBut(None) } else { Engines::Named(named) },
         chain: chain(&request.chain.unwrap_or_default())?,
+        needs_end: false,
     })
 }
 
 impl From<Match> for pb::MatchReply {
     fn from(Match { sidecar, holdings }: Match) -> Self {
-        let holding = |Holding { engine, num_ranks, ranks, tokens }| pb::match_reply::Holding {
-            engine_id: engine.as_str().into(),
-            num_ranks,
-            ranks,
-            tokens: tokens.0,
-        };
+        let holding =
+            |Holding { engine, num_ranks, ranks, tokens, ends }| pb::match_reply::Holding {
+                engine_id: engine.as_str().into(),
+                num_ranks,
+                ranks,
+                tokens: tokens.0,
+                ends: ends.into_iter().map(|end| end.0).collect(),
+            };
         let holdings = holdings.into_iter().take(MAX_HELD_RANKS).map(holding).collect();
         Self { sidecar: sidecar.0, holdings }
     }
@@ -81,17 +90,19 @@ impl From<Match> for pb::MatchReply {
 
 /// A holding that cannot be right is left out.
 pub fn matched(reply: pb::MatchReply, query: &Query) -> Match {
-    let holding = |pb::match_reply::Holding { engine_id, num_ranks, ranks, tokens }| {
+    let holding = |pb::match_reply::Holding { engine_id, num_ranks, ranks, tokens, ends }| {
         let fits = (1..=num_ranks as usize).contains(&ranks.len())
             && num_ranks as usize <= limits::RANKS
             && ranks.iter().all(|rank| *rank < num_ranks)
+            && ends.len() <= MAX_ENDS
             && tokens <= query.chain.tokens().0;
         let engine = EngineId::new(&engine_id).ok().filter(|_| fits)?;
-        Some(Holding { engine, num_ranks, ranks, tokens: Tokens(tokens) })
+        let ends = ends.into_iter().map(Tokens).collect();
+        Some(Holding { engine, num_ranks, ranks, tokens: Tokens(tokens), ends })
     };
     let mut ranks = 0;
     let holdings = reply.holdings.into_iter().filter_map(holding).take_while(|holding| {
-        ranks += holding.ranks.len();
+        ranks += holding.ranks.len() + holding.ends.len();
         ranks <= MAX_HELD_RANKS
     });
     let holdings = holdings.collect();

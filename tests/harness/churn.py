@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import kvferry
 from harness.cluster import Cluster
+from harness.hybrid import Hybrid
 from harness.pages import SMALL
 from harness.reuse import Engine, prompt
 from harness.sidecar import ROOT, wait_for
@@ -81,6 +82,41 @@ def churn_cache(source):
         wait_now_and_then(turn)
 
 
+def churn_ends(source):
+    """Overwrites the window or the state of a prompt, and puts it back. Its cache loses both too."""
+    rank, lists = source.rank, source.compute(PROMPT)
+    right = [rank.layer(group)[:].copy() for group in range(len(lists))]
+    parent, rng = os.getppid(), random.Random(0)
+    for turn in itertools.takewhile(lambda _: os.getppid() == parent, itertools.count()):
+        rank.share(lists, PROMPT)
+        for _ in range(rng.choice([1, 1, 2, 20])):
+            rank.lookup([0]).result()
+        group = rng.choice([1, 2])
+        rank.evict(lists[group], group)
+        rank.layer(group)[:] = FOREIGN
+        for _ in range(rng.choice([1, 5])):
+            rank.lookup([0]).result()
+        rank.layer(group)[:] = right[group]
+        if turn % 2:
+            rank.clear_cache()
+
+
+def race_ends(asker, source, fetches):
+    """Goes on until some fetches have won the race and some have lost it."""
+    ends = Counter()
+    while ends.total() < fetches or not (ends[len(PROMPT), None] and ends[0, "evicted"]):
+        assert ends.total() < fetches + 20_000, ends
+        asker.clear()
+        lists = asker.take(len(PROMPT))
+        outcome = asker.rank.fetch("r", lists, PROMPT, [source]).result(30)
+        for group in range(len(lists)):
+            assert not (asker.rank.layer(group)[:] == FOREIGN).any(), "another prompt's bytes came"
+        assert outcome.valid_tokens in (0, len(PROMPT)), outcome
+        asker.check(lists, PROMPT[: outcome.valid_tokens])
+        ends[outcome.valid_tokens, outcome.reason] += 1
+    print(dict(ends))
+
+
 @contextlib.contextmanager
 def churning(sidecar, module="harness.churn", how="churn"):
     """Yields the source. Running ``module`` calls `main`."""
@@ -128,6 +164,8 @@ def main(cluster, **options):
     # It is killed in the end, and a rank needs no folder.
     os.rmdir(cluster.folder)
     sidecar = SimpleNamespace(socket=sys.argv[1])
+    if sys.argv[2] == "churn_ends":
+        return churn_ends(Hybrid(cluster, sidecar, name="churner"))
     how = {"churn": churn, "churn_cache": churn_cache}[sys.argv[2]]
     how(Engine(cluster, sidecar, num_blocks=BLOCKS, engine_id="churner", **options))
 

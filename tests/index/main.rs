@@ -7,7 +7,7 @@ use kvferry::{
     client::{Dense, Order},
     handoff::Identity,
     layout::{BlockId, Tokens},
-    reuse::{Census, Generation, Index, Prefix, Prompt, Shape, ShareError, Shared, Sharer},
+    reuse::{Census, Chain, Generation, Index, Prefix, Prompt, Shape, ShareError, Shared, Sharer},
     wire,
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -59,13 +59,17 @@ impl Shelf {
     ) -> Result<(), ShareError> {
         let share = self.sharer.hash(request, first, prompt, lists)?;
         self.census.record(&share);
-        self.index.insert(share);
+        self.index.insert(share, |_| Generation(0));
         Ok(())
     }
 }
 
 fn find(shelf: &Shelf, asker: &Shape, tokens: &[u64], context: &'static [u8]) -> Prefix {
-    shelf.index.find(&asker.chain(&prompt(tokens, context)), |_| Generation(0))
+    longest_of(shelf, &asker.chain(&prompt(tokens, context)), |_| Generation(0))
+}
+
+fn longest_of(shelf: &Shelf, chain: &Chain, now: impl Fn(BlockId) -> Generation) -> Prefix {
+    shelf.index.find_whole(chain, shelf.index.reach(chain, &now).tokens, now).unwrap()
 }
 
 /// The longest prefix that ends where both sides have a key.
@@ -117,7 +121,7 @@ fn a_match_is_the_longest_prefix_that_is_shared_and_not_evicted() {
             }
         }
         let chain = shape("model", theirs).chain(&prompt(&chat, b""));
-        let prefix = shelf.index.find(&chain, |block| Generation(generations[block.0 as usize]));
+        let prefix = longest_of(&shelf, &chain, |block| Generation(generations[block.0 as usize]));
         assert_eq!(prefix.tokens.0, on_both_grains(longest, ours, theirs), "seed {seed}");
         for (place, id) in prefix.block_ids()[0].iter().enumerate() {
             let end = ((place + 1) * span).min(prefix.tokens.0 as usize);

@@ -28,6 +28,7 @@ fn member(number: u16) -> Address {
 
 fn kept(num_ranks: u32, ranks: &[u32], tokens: u32) -> Holding {
     Holding {
+        ends: Vec::new(),
         engine: EngineId::of_cache([1; 16]),
         num_ranks,
         ranks: ranks.into(),

@@ -48,6 +48,7 @@ fn lookup(tokens: u32) -> Lookup {
     let prompt = Prompt::new(vec![0; 8 * tokens as usize].into(), Bytes::new()).unwrap();
     let sources = vec![Source { engine: None, sidecars: vec![(address(), 1)] }];
     Lookup {
+        is_exact: false,
         chain: Arc::new(shape.chain(&prompt)),
         shape,
         asker: EngineId::new("asker").unwrap(),
@@ -96,7 +97,13 @@ impl Asker {
 
     fn answer_to(&mut self, id: QuestionId) {
         let engine = EngineId::new("e").unwrap();
-        let holding = Holding { engine, num_ranks: 1, ranks: vec![0], tokens: Tokens(SHORT) };
+        let holding = Holding {
+            engine,
+            num_ranks: 1,
+            ranks: vec![0],
+            tokens: Tokens(SHORT),
+            ends: Vec::new(),
+        };
         let found = Match { sidecar: SidecarId(1), holdings: vec![holding] };
         self.lookups.answered(self.now, id, Ok(Some(found)));
         self.pass(Duration::ZERO);

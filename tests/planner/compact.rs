@@ -19,7 +19,9 @@ use crate::{
 const LONGEST: u32 = 768;
 
 fn shard(rank: &Rank) -> Option<Shard> {
-    Shard::new(&Shape::new(IdentityId([0; 32]), rank.layout()).ok()?)
+    Shard::of_attention(
+        &Shape::new(IdentityId([0; 32]), rank.layout()).ok().filter(|shape| !shape.has_ends())?,
+    )
 }
 
 /// Keeps a rank's first tokens in scattered units.
@@ -60,7 +62,8 @@ fn kept_blocks_of_any_layout_move_to_any_other() {
         // A peer that is handed a shard must make the same pool of it.
         for shard in &shards {
             let layout = wire::layout((&**shard.shape.layout()).into()).unwrap();
-            let again = Shard::new(&Shape::new(shard.identity(), layout.into()).unwrap()).unwrap();
+            let again =
+                Shard::of_attention(&Shape::new(shard.identity(), layout.into()).unwrap()).unwrap();
             assert_eq!(again.id, shard.id);
         }
         tried += 1;

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from rig.engine import Engine, prompt, refusal, request
-from rig.seeded import VOCABULARY, assert_serves, save, seeded, send_both
+from rig.seeded import VOCABULARY, assert_serves, save, seeded, send_both, with_states, with_windows
 from safetensors.torch import save_file
 
 from harness import wait_for
@@ -28,8 +28,7 @@ def pair(site, model, name, **flags):
 
 @pytest.fixture(scope="module")
 def windows(site):
-    layers = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
-    model = seeded("gemma3_text", head_dim=64, sliding_window=40, layer_types=layers)
+    model = with_windows()
     with pair(site, model, "windows", swa_full_tokens_ratio=0.5) as started:
         assert "SWAKVPool" in started[2].log()
         yield started
@@ -37,17 +36,7 @@ def windows(site):
 
 @pytest.fixture(scope="module")
 def mamba(site):
-    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    linear |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    model = seeded(
-        "qwen3_next", head_dim=64, shared_expert_intermediate_size=32, **linear, **experts
-    )
-    model.config.full_attention_interval = 4
-    for name, weight in model.named_parameters():
-        # A state that fades slowly still matters many tokens later.
-        if name.endswith("A_log"):
-            weight.data.fill_(-3)
+    model = with_states()
     with pair(site, model, "mamba", max_mamba_cache_size=32, disable_radix_cache=True) as started:
         assert "Mamba Cache is allocated" in started[2].log()
         yield started

@@ -305,15 +305,6 @@ def test_with_several_groups_a_prefix_ends_where_a_block_of_each_does(sidecars):
     assert np.array_equal(asker.layer(0), expected)
 
 
-@pytest.mark.parametrize(
-    "fields", [{"kind": "window", "window_tokens": 40}, {"kind": "state", "block_tokens": 1}]
-)
-def test_windows_and_states_are_refused_by_name(sidecars, fields):
-    cluster, far, *_ = sidecars
-    with pytest.raises(kvferry.Error, match=f"(?s)(?=.*reuse).*{fields['kind']}"):
-        cluster.attach(far, "kv_consumer", groups({}, fields), reuse=True)
-
-
 def test_the_longest_of_several_sources_is_taken(sidecars):
     cluster, a, b, near = sidecars
     sources, token_ids = [Engine(cluster, one) for one in (a, b, near)], prompt(160)

@@ -7,8 +7,9 @@ import os
 
 import pytest
 
-from harness.churn import BLOCKS, churning, race, race_cache
+from harness.churn import BLOCKS, churning, race, race_cache, race_ends
 from harness.fleet import room_for
+from harness.hybrid import Hybrid
 from harness.reuse import engines
 from harness.routes import ROUTES
 
@@ -30,3 +31,12 @@ def test_a_cache_that_keeps_from_such_a_source_and_evicts_as_fast(cluster, route
         race_cache(asker, idle.sidecar, source, FETCHES)
     cluster.wait_idle()
     print(idle.sidecar.cache())
+
+
+@pytest.mark.parametrize("cache_size", ["0", "4MiB"])
+@pytest.mark.parametrize("route", ["local", *ROUTES])
+def test_a_source_that_overwrites_its_windows_and_states(cluster, route, cache_size):
+    idle, other = engines(cluster, route, cache_size=cache_size)
+    with churning(idle.sidecar, how="churn_ends") as source:
+        race_ends(Hybrid(cluster, other.sidecar), source, FETCHES)
+    cluster.wait_idle()

@@ -95,31 +95,30 @@ impl World {
     /// Plans that a rank's share is kept, about when it is evicted and fetched.
     pub fn plan_keeping(&mut self, at: usize, rank: u32, prompt: Prompt, fetched: u64) {
         let time = fetched - self.clock.draw(0..50);
-        self.at_producer(time, at, move |world| world.begin_keeping(at, rank, prompt));
+        let pool = shape(&self.producers[at].pools[&rank]);
+        for shard in [Shard::of_attention(&pool), Shard::of_ends(&pool)].into_iter().flatten() {
+            let shard = Arc::new(shard);
+            self.at_producer(time, at, move |world| world.begin_keeping(at, rank, prompt, shard));
+        }
         if self.weather == Weather::Hostile && self.clock.chance(60) {
             let time = fetched + self.clock.draw(0..60);
             self.at_producer(time, at, move |world| world.clear_cache(at));
         }
     }
 
-    fn begin_keeping(&mut self, at: usize, rank: u32, prompt: Prompt) {
+    fn begin_keeping(&mut self, at: usize, rank: u32, prompt: Prompt, shard: Arc<Shard>) {
         let (now, producer) = (self.clock.instant(self.clock.now), &mut self.producers[at]);
         let (pool, shelf, cache) =
             (&producer.pools[&rank], &producer.shelves[&rank], &mut producer.cache);
-        let shard = Arc::new(Shard::new(&shape(pool)).unwrap());
         let chain = shape(pool).chain(&token_ids(prompt));
-        let prefix = shelf.index.stretch(chain.keys(), |block| shelf.generation(block));
+        let keys = &chain.keys()[if shard.shape.has_ends() { chain.keys().len() - 1 } else { 0 }..];
+        let found = shelf.index.to_keep(&shard.shape, keys, |block| shelf.generation(block));
+        let Some((prefix, blocks)) = found else { return };
         let worth = Worth::sole(cache.store.stamp(now));
-        let places = [shard.place(rank, pool.num_ranks())];
-        let wish = Wish {
-            shard: &shard,
-            places: &places,
-            parent: None,
-            keys: chain.keys(),
-            worth,
-            displaces: worth,
-        };
-        let wish = wish.part(0, (prefix.tokens.0 / shard.shape.unit()) as usize);
+        let places = [shard.place(&shape(pool), rank, pool.num_ranks())];
+        let wish =
+            Wish { shard: &shard, places: &places, parent: None, keys, worth, displaces: worth };
+        let wish = wish.part(0, blocks);
         let evicted = cache.store.counts.evicted;
         let reserved = cache.store.reserve(now, wish, |bytes| open(&shard, bytes));
         assert!(cache.store.bytes() <= cache.limit, "the cache is over its size");
@@ -152,9 +151,9 @@ impl World {
     ) {
         let producer = &mut self.producers[at];
         let (pool, shelf) = (&producer.pools[&rank], &producer.shelves[&rank]);
-        let ids: Vec<_> = prefix.block_ids()[0].iter().map(|id| id.0).collect();
-        let (blocks, count) =
-            (pool.blocks(&ids, prefix.tokens.0, prefix.tokens.0), reserved.blocks.len());
+        let ids: Vec<_> = prefix.block_ids().concat().iter().map(|id| id.0).collect();
+        let blocks = Blocks::new(&pool.layout, prefix.block_ids(), prefix.tokens, prefix.tokens);
+        let (blocks, count) = (blocks.unwrap(), reserved.blocks.len());
         let bytes =
             pool.gather(&shard.compact.gather(&pool.layout, &blocks, count as u32).unwrap(), &ids);
         for (block, bytes) in reserved.blocks.iter().zip(bytes.chunks(shard.compact.bytes as usize))
@@ -162,15 +161,13 @@ impl World {
             let start = shard.compact.run(*block).offset as usize;
             reserved.backing.bytes.borrow_mut()[start..][..bytes.len()].copy_from_slice(bytes);
         }
-        let unit = shard.shape.unit();
+        let unit = shard.tokens;
         let tokens = |at: u32| Tokens(at * unit)..Tokens((at + 1) * unit);
         let is_intact = |at: &u32| prefix.is_intact(tokens(*at), |block| shelf.generation(block));
         let intact = (0..count as u32).take_while(is_intact).count();
-        self.clock.note(if intact < count {
-            "cache: caught by the second look"
-        } else {
-            "cache: kept"
-        });
+        let what = if shard.shape.has_ends() { "end point" } else { "cache" };
+        let how = if intact < count { "caught by the second look" } else { "kept" };
+        self.clock.note(format!("{what}: {how}"));
         producer.cache.store.commit(reserved, intact);
     }
 

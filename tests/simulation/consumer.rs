@@ -61,8 +61,8 @@ impl Load {
 
     /// Promise 1: all that is called valid is right, cached tokens too.
     fn check(&self, pool: &Pool, valid: u32) {
-        let right = pool.first_wrong(&self.request.prompt, &self.ids);
-        assert!(valid <= right, "{valid} tokens are called valid, and token {right} is wrong");
+        let is_right = pool.is_right(&self.request.prompt, &self.ids, valid);
+        assert!(is_right, "{valid} tokens are called valid, and they are not");
     }
 
     /// Promise 5: no whole step that is right is left uncounted.
@@ -170,7 +170,7 @@ impl Consumer {
         let valid = outcome.valid_tokens.0;
         let is_loaded = outcome.status == Status::Loaded;
         load.check(pool, valid);
-        if !self.disturbed.contains(&id) {
+        if !self.disturbed.contains(&id) && !pool.is_hybrid() {
             load.check_all_counted(pool, valid);
         }
         assert_eq!(is_loaded, valid == prompt.tokens, "{outcome:?}");
@@ -183,6 +183,9 @@ impl Consumer {
         }
         if !is_loaded && valid > cached {
             clock.note(format!("{what}: kept an intact prefix"));
+        }
+        if load.is_fetch && pool.is_hybrid() {
+            clock.note(format!("end point: {end}"));
         }
         if valid < cached {
             clock.note(format!("{what}: lost cached tokens"));

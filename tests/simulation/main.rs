@@ -20,7 +20,11 @@ use net::Break;
 use world::{Weather, World};
 
 /// A run in which one of these never happens proves less than it seems to.
-const MUST_BE_SEEN: [&str; 45] = [
+const MUST_BE_SEEN: [&str; 49] = [
+    "end point: loaded",
+    "end point: evicted",
+    "end point: kept",
+    "end point: caught by the second look",
     "load: loaded",
     "load: streamed",
     "load: pulled",

@@ -10,7 +10,9 @@ use kvferry::{
 use crate::clock::{Clock, mix};
 
 pub const MOST_TOKENS: u32 = 48;
-const LAYERS: u32 = 2;
+/// A hybrid has one layer of each kind, and all three have the same block list.
+const HYBRID: [Kind; 3] = [Kind::Full, Kind::Window(Tokens(WINDOW)), Kind::State];
+const WINDOW: u32 = 11;
 const HEADS: u32 = 2;
 const CELL: u64 = 4;
 const NUM_BLOCKS: u32 = 160;
@@ -49,7 +51,8 @@ pub struct Pool {
 impl Pool {
     /// One of `ranks` equal shares of the heads, with a random block size and nesting. Opaque pages
     /// have only one of each.
-    pub fn new(clock: &mut Clock, rank: u32, ranks: u32, is_opaque: bool) -> Self {
+    pub fn new(clock: &mut Clock, rank: u32, ranks: u32, is_opaque: bool, is_hybrid: bool) -> Self {
+        let layers = if is_hybrid { 3 } else { 2 };
         let choices = if is_opaque { 1 } else { 2 };
         let (block_tokens, held) = (clock.pick(&[4, 8][..choices]), HEADS / ranks);
         let page = u64::from(block_tokens * held) * CELL;
@@ -57,7 +60,7 @@ impl Pool {
             &[(u64::from(block_tokens) * CELL, CELL), (CELL, u64::from(held) * CELL)][..choices],
         );
         let (layer_stride, block_stride) =
-            clock.pick(&[(page * u64::from(NUM_BLOCKS), page), (page, page * u64::from(LAYERS))]);
+            clock.pick(&[(page * u64::from(NUM_BLOCKS), page), (page, page * u64::from(layers))]);
         let layer = |index| {
             let offset = u64::from(index) * layer_stride;
             let part =
@@ -74,19 +77,25 @@ impl Pool {
             tokens_per_cell: 1,
             format: "raw".into(),
             packing: if is_opaque { "packed" } else { "" }.into(),
-            layers: (0..LAYERS).map(layer).collect(),
+            layers: (0..layers).map(layer).collect(),
         };
+        let of_kind = |(index, kind)| Group { kind, layers: vec![layer(index)], ..group.clone() };
+        let groups = if is_hybrid { (0..).zip(HYBRID).map(of_kind).collect() } else { vec![group] };
         let mut free: Vec<_> = (0..NUM_BLOCKS).collect();
         free.sort_by_cached_key(|_| clock.draw(0..1 << 32));
         Self {
-            layout: Arc::new(Layout::new(LAYERS, vec![group]).unwrap()),
-            bytes: vec![BLANK; (page * u64::from(LAYERS * NUM_BLOCKS)) as usize],
+            layout: Arc::new(Layout::new(layers, groups).unwrap()),
+            bytes: vec![BLANK; (page * u64::from(layers * NUM_BLOCKS)) as usize],
             free,
         }
     }
 
     pub fn block_tokens(&self) -> u32 {
         self.group().block_tokens
+    }
+
+    pub fn is_hybrid(&self) -> bool {
+        !self.layout.keeps_prefixes()
     }
 
     pub fn num_ranks(&self) -> u32 {
@@ -104,7 +113,8 @@ impl Pool {
 
     /// Overwrites the blocks at once, as their next request would.
     pub fn give_back(&mut self, ids: Vec<u32>) {
-        self.blank(&ids, 0..ids.len() as u32 * self.block_tokens());
+        // Any of them may have held a state.
+        ids.iter().for_each(|id| self.blank(&[*id], 0..self.block_tokens()));
         self.free.extend(ids);
     }
 
@@ -117,12 +127,25 @@ impl Pool {
     }
 
     pub fn blocks(&self, ids: &[u32], ready: u32, tokens: u32) -> Blocks {
-        let lists = vec![ids.iter().copied().map(BlockId).collect()];
+        let lists = vec![ids.iter().copied().map(BlockId).collect(); self.layout.groups().len()];
         Blocks::new(&self.layout, lists, Tokens(ready), Tokens(tokens)).unwrap()
     }
 
     pub fn compute(&mut self, prompt: &Prompt, ids: &[u32], tokens: Range<u32>) {
         self.fill(ids, tokens, |layer, head, token| prompt.cell(layer, head, token));
+    }
+
+    /// Whether an engine could go on from this many tokens.
+    pub fn is_right(&self, prompt: &Prompt, ids: &[u32], tokens: u32) -> bool {
+        (0..tokens).all(|token| {
+            let is_read = |layer: usize| match (self.is_hybrid(), HYBRID[layer]) {
+                (true, Kind::Window(_)) => token + WINDOW >= tokens,
+                (true, Kind::State) => token + 1 == tokens,
+                _ => true,
+            };
+            let mut read = self.places(ids, token).filter(|(layer, ..)| is_read(*layer));
+            read.all(|(layer, head, at)| self.bytes[at] == prompt.cell(layer, head, token))
+        })
     }
 
     /// The first token that has a wrong cell, or the prompt's length.
@@ -175,9 +198,14 @@ impl Pool {
 
     /// Each of a token's cells: its layer, its head and its bytes.
     fn places(&self, ids: &[u32], token: u32) -> impl Iterator<Item = (usize, u32, Range<usize>)> {
-        let group = self.group();
-        let block = u64::from(ids[(token / group.block_tokens) as usize]);
-        group.layers.iter().enumerate().flat_map(move |(layer, Layer { parts, .. })| {
+        let layers = self.layout.groups().iter().flat_map(|g| g.layers.iter().map(move |l| (g, l)));
+        layers.enumerate().flat_map(move |(layer, (group, Layer { parts, .. }))| {
+            // Each token's state takes the place of the one before.
+            let (place, token) = match group.kind {
+                Kind::State => (ids.len() - 1, 0),
+                _ => ((token / group.block_tokens) as usize, token),
+            };
+            let block = u64::from(ids[place]);
             group.held.clone().map(move |head| {
                 let at = parts[0].offset
                     + block * parts[0].block_stride

@@ -13,7 +13,7 @@ use kvferry::{
     layout::{BlockId, Tokens},
     reuse::{
         self, Action, Chain, Fetch, Found, Generation, Holding, Index, Lookup, LookupId, Lookups,
-        Match, Own, Prefix, Query, QuestionId, Review, Round, Shape, Sharer, Source, Timing,
+        Match, Own, Prefix, Query, QuestionId, Reach, Review, Round, Shape, Sharer, Source, Timing,
     },
     session::{
         self, Reply,
@@ -111,8 +111,12 @@ impl Shelf {
         Generation(self.generations.get(&block.0).copied().unwrap_or(0))
     }
 
-    fn find(&self, chain: &Chain) -> Prefix {
-        self.index.find(chain, |block| self.generation(block))
+    fn reach(&self, chain: &Chain) -> Reach {
+        self.index.reach(chain, |block| self.generation(block))
+    }
+
+    fn find(&self, chain: &Chain, tokens: Tokens) -> Option<Prefix> {
+        self.index.find_whole(chain, tokens, |block| self.generation(block))
     }
 }
 
@@ -122,9 +126,17 @@ impl Producer {
         let ids = pool.take(prompt.tokens);
         pool.compute(&prompt, &ids, 0..prompt.tokens);
         let shelf = self.shelves.get_mut(&rank).unwrap();
-        let list = ids.iter().map(|id| (BlockId(*id), shelf.generation(BlockId(*id)))).collect();
-        let share = Sharer::new(shape(pool)).hash(None, Tokens(0), token_ids(prompt), &[list]);
-        shelf.index.insert(share.unwrap());
+        let list: Vec<_> =
+            ids.iter().map(|id| (BlockId(*id), shelf.generation(BlockId(*id)))).collect();
+        let share = Sharer::new(shape(pool)).hash(
+            None,
+            Tokens(0),
+            token_ids(prompt),
+            &vec![list.clone(); pool.layout.groups().len()],
+        );
+        let now =
+            |block: BlockId| Generation(shelf.generations.get(&block.0).copied().unwrap_or(0));
+        shelf.index.insert(share.unwrap(), now);
         shelf.held.insert(prompt.text, ids);
     }
 
@@ -139,16 +151,12 @@ impl Producer {
     }
 
     pub fn answer(&self, query: &Query) -> Reply {
-        let tokens = self.shelves.values().map(|shelf| shelf.find(&query.chain).tokens).min();
+        let reaches = self.shelves.values().map(|shelf| shelf.reach(&query.chain));
+        let Reach { tokens, ends } = reaches.reduce(Reach::and).unwrap();
         let num_ranks = self.pools.values().next().unwrap().num_ranks();
         let ranks = self.shelves.keys().copied().collect();
         let mut holdings = self.cache.store.holdings(&query.chain);
-        holdings.push(Holding {
-            engine: producer::engine(),
-            num_ranks,
-            ranks,
-            tokens: tokens.unwrap(),
-        });
+        holdings.push(Holding { engine: producer::engine(), num_ranks, ranks, tokens, ends });
         Reply::Matched(Match { sidecar: self.id, holdings })
     }
 
@@ -181,8 +189,12 @@ impl World {
     /// Plans the sharing of a text, its eviction, and one engine's fetch of a longer or shorter one.
     pub fn plan_fetch(&mut self, text: u8, start: u64) {
         let mut lengths = || self.clock.draw(8..u64::from(MOST_TOKENS) + 1) as u32;
-        let shared = Prompt { ticket: text, text, tokens: lengths() };
+        let mut shared = Prompt { ticket: text, text, tokens: lengths() };
         let wanted = Prompt { tokens: lengths(), ..shared };
+        if self.consumers[0].pools[0].is_hybrid() {
+            // There is an end point only where a block ends.
+            shared.tokens = shared.tokens.min(wanted.tokens) / 8 * 8;
+        }
         let evicts_early = self.clock.chance(600);
         for at in 0..self.producers.len() {
             for rank in self.producers[at].pools.keys().copied().collect::<Vec<_>>() {
@@ -231,6 +243,7 @@ impl World {
             sources: sources.collect(),
             asks_neighbours: false,
             asks_fleet: false,
+            is_exact: false,
             excluded: Vec::new(),
         };
         let fetch = Fetch::new(lookup, Tokens(request.cached), None);
@@ -358,15 +371,15 @@ impl World {
     /// The driver's search of the indexes takes a while, in which the session may end.
     pub fn find(&mut self, at: usize, session: SessionId, open: Open, chain: Arc<Chain>) {
         let producer = &self.producers[at];
-        let found: Vec<_> =
-            producer.shelves.iter().map(|(r, one)| (*r, one.find(&chain))).collect();
+        let find = |(rank, one): (&u32, &Shelf)| Some((*rank, one.find(&chain, open.num_tokens)?));
+        let found: Option<Vec<_>> = producer.shelves.iter().map(find).collect();
         let time = self.clock.now + self.clock.draw(0..4);
         self.clock.at_sidecar(time, producer.id, move |world| {
             world.drive_producer(at, |producer, now| {
-                if found.iter().any(|(_, prefix)| prefix.tokens < open.num_tokens) {
+                let Some(found) = found else {
                     let failure = Reason::Evicted.because("it is no longer shared");
                     return producer.machine.found(now, session, Err(failure));
-                }
+                };
                 let mut loans = Vec::new();
                 for (rank, prefix) in found {
                     let id = LeaseId(1 << 32 | session.0 << 8 | u64::from(rank));

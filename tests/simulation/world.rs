@@ -59,7 +59,9 @@ impl World {
             [clock.pick(&[0, 1, 1, 1, 2, 2, 2, 2, 2, 2])];
         let weather = weather.unwrap_or(drawn);
         let is_hostile = weather == Weather::Hostile;
-        let is_opaque = is_hostile && clock.chance(150);
+        // No rare seed is among these.
+        let is_hybrid = matches!(seed % 8, 2 | 3);
+        let is_opaque = is_hostile && clock.chance(150) && !is_hybrid;
         // This draws nothing, and leaves out the rare seeds, so that those keep their meaning.
         let has_cache = seed % 4 == 3;
         let setup = Setup {
@@ -80,16 +82,18 @@ impl World {
         let total = placement.concat().len() as u32;
         let mut producers = Vec::new();
         for (index, ranks) in placement.iter().enumerate() {
-            let pools =
-                ranks.iter().map(|&rank| (rank, Pool::new(&mut clock, rank, total, is_opaque)));
+            let pools = ranks
+                .iter()
+                .map(|&rank| (rank, Pool::new(&mut clock, rank, total, is_opaque, is_hybrid)));
             let pools = pools.collect();
             producers.push(Producer::new(&mut clock, index, pools, setup));
         }
         let mut consumers = Vec::new();
         for _ in 0..2 {
             let ranks = clock.pick(&[1, 2]);
-            let pools =
-                (0..ranks).map(|rank| Pool::new(&mut clock, rank, ranks, is_opaque)).collect();
+            let pools = (0..ranks)
+                .map(|rank| Pool::new(&mut clock, rank, ranks, is_opaque, is_hybrid))
+                .collect();
             consumers.push(Consumer::new(&mut clock, pools, methods, setup.max_age));
         }
         let mut world = Self {

@@ -59,8 +59,9 @@ fn rank(identity: u8, block_tokens: u32, cell_bytes: u32) -> Rank {
         tp_size: 1,
     };
     let layout = Arc::new(wire::layout(dense.describe(0, "raw")).unwrap());
-    let shard = Shard::new(&Shape::new(IdentityId([identity; 32]), layout).unwrap()).unwrap();
-    Rank { place: [shard.place(0, 1)], shard: Arc::new(shard) }
+    let shard =
+        Shard::of_attention(&Shape::new(IdentityId([identity; 32]), layout).unwrap()).unwrap();
+    Rank { place: [shard.place(&shard.shape, 0, 1)], shard: Arc::new(shard) }
 }
 
 impl Rank {

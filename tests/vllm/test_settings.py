@@ -93,7 +93,6 @@ def test_dcp_widens_attention_blocks_and_a_state_skips_its_scratch_blocks():
 @pytest.mark.parametrize(
     ("specs", "caching", "named"),
     [
-        ([vllm.SlidingWindowSpec(**ATTENTION, sliding_window=32)], True, "SlidingWindowSpec"),
         ([vllm.RSWASpec(**ATTENTION, rswa_window=32)], True, "RSWASpec"),
         ([], False, "--enable-prefix-caching"),
     ],

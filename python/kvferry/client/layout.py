@@ -56,6 +56,15 @@ class Group:
     dcp_size: int = 1
     dcp_rank: int = 0
     dcp_interleave: int = 1
+    #: False if the engine needs none of it where a block ends, so that reuse can leave it out.
+    reused: bool = True
+    #: Groups whose block ids come from separate allocators give separate numbers here.
+    id_space: int = 0
+
+    @property
+    def span(self) -> int:
+        """The tokens that one block id covers, unless it is a state's."""
+        return self.block_tokens * self.dcp_size
 
     @property
     def held_heads(self) -> int:
@@ -65,6 +74,7 @@ class Group:
         if self.kind not in _KINDS:
             raise Error(f"kind is {self.kind!r}; use one of {', '.join(_KINDS)}")
         fields = asdict(self)
+        del fields["reused"], fields["id_space"]
         fields.update(kind=_KINDS[self.kind], local_heads=self.held_heads)
         return layout_pb2.Group(**fields)
 

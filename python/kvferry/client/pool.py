@@ -126,15 +126,19 @@ class Pool:
 
         Blocks that will be written, from the token ``written_from`` on, must also differ.
         """
+        return [
+            needed_blocks(group, ids, tokens if final or group.kind == "full" else 0, written_from)
+            for group, ids in zip(self.layout.groups, self.lists(block_ids), strict=True)
+        ]
+
+    def lists(self, block_ids: BlockIds) -> Sequence[Integers]:
+        """One for each group."""
         groups = self.layout.groups
         nested = len(block_ids) > 0 and hasattr(block_ids[0], "__len__")
         lists = cast(Sequence[Integers], block_ids if nested else [block_ids] * len(groups))
         if len(lists) != len(groups) or (len(groups) > 1 and len(block_ids) > 0 and not nested):
             raise Error(f"block_ids must be one list for each of the pool's {len(groups)} groups")
-        return [
-            _copy(group, ids, tokens if final or group.kind == "full" else 0, written_from)
-            for group, ids in zip(groups, lists, strict=True)
-        ]
+        return lists
 
 
 def _cell_tokens(group: Group) -> int:
@@ -143,8 +147,8 @@ def _cell_tokens(group: Group) -> int:
     return group.block_tokens if group.packing else group.tokens_per_cell
 
 
-def _copy(group: Group, ids: Integers, tokens: int, written_from: int | None) -> Blocks:
-    span = group.block_tokens * group.dcp_size
+def needed_blocks(group: Group, ids: Integers, tokens: int, written_from: int | None) -> Blocks:
+    span = group.span
     needed = min(tokens, 1) if group.kind == "state" else -(-tokens // span)
     if len(ids) < needed:
         raise Error(f"{tokens} tokens need {needed} block ids, but {len(ids)} were given")

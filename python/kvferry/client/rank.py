@@ -10,7 +10,7 @@ import logging
 import operator
 import threading
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -83,6 +83,10 @@ def attach(
             num_ranks=layout.num_ranks,
             layout=layout.encode(),
             events=events.encode() if events else None,
+            reuse=[
+                pb.GroupReuse(left_out=not group.reused, id_space=group.id_space)
+                for group in layout.groups
+            ],
         )
     except (TypeError, ValueError) as error:
         raise Error(f"an argument or a field of the layout is out of range: {error}") from None
@@ -290,7 +294,7 @@ class Rank:
             self._check_new(request_id, self._loads)
             self._holds.pop(request_id, None)
             if self._reuse:
-                self._reuse.evict_lent(blocks, cached_tokens)
+                self._reuse.evict_loaded(blocks, cached_tokens)
             sent = both and self._send_spare(both)
             if sent or self._attachment.send(message.with_digest("load.digest", digest)):
                 if covered:
@@ -310,6 +314,7 @@ class Rank:
         request_id: str | None = None,
         first_token: int = 0,
         block_hashes: Sequence[int | bytes] = (),
+        written: Callable[[], bool] | None = None,
     ) -> bool:
         """Lets other engines fetch the whole blocks of this prefix, until they are evicted.
 
@@ -317,18 +322,32 @@ class Rank:
         have been shared, and only the blocks and the tokens from there on. With ``block_hashes``,
         by which the engine's KV events name these blocks, routers hear of those that are kept.
 
+        Windows and states make an end point at the last token, if that ends a block. A window's
+        list begins at the prompt's first token even in a later call. Empty lists make none.
+
+        With ``written``, such as a fence, the share waits for a `send_shares` that finds it true.
+
         It returns false if the share is dropped, because the sidecar is gone or too far behind.
         """
         reuse = self._reusing()
         name = None if request_id is None else _checked(request_id)
         if prefix := reuse.share(block_ids, token_ids, context, name, first_token, block_hashes):
             with self._lock:
-                return reuse.send_share(self._link, prefix)
+                return reuse.send_share(self._link, prefix, written)
         return True
 
-    def evict(self, block_ids: BlockIds | Set[int]) -> None:
-        """Unshares blocks, which may be overwritten once it returns. It waits for nothing."""
-        self._reusing().evict(block_ids)
+    def send_shares(self) -> bool:
+        """Sends the shares whose blocks are written by now, and says whether any still waits."""
+        reuse = self._reusing()
+        with self._lock:
+            return reuse.send_written(self._link)
+
+    def evict(self, block_ids: BlockIds | Set[int], group: int | None = None) -> None:
+        """Unshares blocks, which may be overwritten once it returns. It waits for nothing.
+
+        With ``group``, the ids are only of that group's id space.
+        """
+        self._reusing().evict(block_ids, group)
 
     def evict_all(self) -> None:
         """Unshares every block. No earlier share can be continued."""
@@ -363,16 +382,22 @@ class Rank:
         sources: Sources = None,
         context: bytes = b"",
         cached_tokens: int = 0,
+        *,
+        exact: bool = False,
     ) -> Future[Outcome]:
-        """Takes the longest prefix on offer into ``block_ids``, which are lent as for a load."""
+        """Takes the longest prefix on offer into ``block_ids``, which are lent as for a load.
+
+        With ``exact`` it takes only a prefix of all the tokens, and ids before a window are ignored.
+        """
         reuse = self._reusing()
         cached = _check_cached(cached_tokens)
-        prefix = reuse.fetch(_checked(request_id), block_ids, token_ids, sources, context, cached)
+        name = _checked(request_id)
+        prefix = reuse.fetch(name, block_ids, token_ids, sources, context, cached, exact)
         fetch = _Load(Pending("fetch"), Claim(b"", None), cached, fetch=True)
         with self._lock:
             self._check_new(request_id, self._loads)
             if prefix:
-                reuse.evict_lent(prefix.blocks, cached)
+                reuse.evict_lent(prefix.blocks)
             if prefix is None:
                 outcome = Outcome("fetched", cached)
             elif self._send_spare(prefix.message):

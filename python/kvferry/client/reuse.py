@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
-import math
 import operator
 import time
-from collections.abc import Sequence, Set
+from collections import deque
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -19,9 +19,10 @@ from kvferry.client.link import Link
 from kvferry.client.lookups import Lookups
 from kvferry.client.message import Message
 from kvferry.client.pool import Pool
-from kvferry.client.source import MAX_REUSED_TOKENS, Sources, encode_sources
+from kvferry.client.prefixes import Prefixes
+from kvferry.client.source import Sources, encode_sources
 from kvferry.client.stream import MAX_MESSAGE_BYTES, SPARE_BYTES, SPARE_MESSAGES
-from kvferry.client.tokens import Tokens, first_tokens, read_context
+from kvferry.client.tokens import read_context
 from kvferry.v1 import worker_pb2 as pb
 
 logger = logging.getLogger("kvferry")
@@ -31,32 +32,37 @@ _TOKEN_BYTES, _BLOCK_BYTES = 8, 12
 # A burst may look up every block of the pool, and then fetch or share it.
 _POOLS_OF_BACKLOG = 2
 _SECONDS_BETWEEN_WARNINGS = 10.0
+_MAX_UNWRITTEN = 1 << 14
 
 
 class Prefix(NamedTuple):
-    """The message that shares or fetches a prefix, and the blocks that it names."""
+    """The message that shares or fetches a prefix, and the blocks that it shares or is lent."""
 
     message: Message
     blocks: list[Blocks]
 
 
+class _Unwritten(NamedTuple):
+    """A share that waits for the device, with the link whose generations it has."""
+
+    is_written: Callable[[], bool]
+    link: Link
+    message: Message
+
+
 class Reuse:
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        groups = pool.layout.groups
-        self._spans = [group.block_tokens * group.dcp_size for group in groups]
-        # A prefix ends where a block of every group does.
-        self._step = math.lcm(*self._spans)
+        self._prefixes = Prefixes(pool)
         #: The length of the table of generations.
-        self.blocks = max((group.num_blocks for group in groups), default=0)
+        self.blocks = self._prefixes.table_blocks
         self.lookups: Lookups[int] = Lookups(operator.attrgetter("tokens"))
         self._generations: Generations | None = None
         # It prefixes the request ids of shares, so a new one ends all that could be continued.
         self._epochs = itertools.count(1)
         self._epoch = 0
         pool_bytes = sum(
-            group.num_blocks * (span * _TOKEN_BYTES + _BLOCK_BYTES)
-            for group, span in zip(groups, self._spans, strict=True)
+            group.num_blocks * (group.span * _TOKEN_BYTES + _BLOCK_BYTES)
+            for group in pool.layout.groups
         )
         self._spare_bytes = max(SPARE_BYTES, _POOLS_OF_BACKLOG * pool_bytes)
         #: Says why `send` has refused a message for a sidecar that is there.
@@ -68,15 +74,23 @@ class Reuse:
         self._refused = 0
         self._next_warning = 0.0
         self._owes_clear = False
+        self._unwritten: deque[_Unwritten] = deque()
 
     def attached(self, link: Link) -> None:
         """Moves on to a new sidecar's table. The last sidecar must be known to have detached."""
         self._generations = link.generations
 
-    def evict(self, block_ids: BlockIds | Set[int]) -> None:
+    def evict(self, block_ids: BlockIds | Set[int], group: int | None) -> None:
         rows = _rows(read_blocks(list(block_ids) if isinstance(block_ids, Set) else block_ids))
-        for blocks in [copy_blocks(row, self.blocks) for row in rows]:
-            self._evict(blocks)
+        spaces, space_of = self._prefixes.spaces, self._prefixes.space_of
+        if group is not None and group not in range(len(space_of)):
+            raise Error(f"group is {group!r}, and the pool has {len(space_of)}")
+        spaces = spaces if group is None else [space_of[group]]
+        most = max(size for _, size in spaces)
+        for ids in [copy_blocks(row, most) for row in rows]:
+            for first, size in spaces:
+                within = ids if size == most else ids[ids < size]
+                self._evict(within + first if first else within)
 
     def evict_all(self) -> None:
         self._epoch = next(self._epochs)
@@ -91,10 +105,16 @@ class Reuse:
         if self._owes_clear and link is not None:
             self._owes_clear = not link.send(Message(pb.WorkerMessage(clear_cache=pb.ClearCache())))
 
-    def evict_lent(self, blocks: Sequence[Blocks], cached_tokens: int) -> None:
-        """Evicts what a load or a fetch may write, even if it never reaches the sidecar."""
-        for ids, span in zip(blocks, self._spans, strict=True):
-            self._evict(ids[cached_tokens // span :])
+    def evict_loaded(self, blocks: Sequence[Blocks], cached_tokens: int) -> None:
+        """Evicts what a load may write, even if it never reaches the sidecar."""
+        lists = zip(self._prefixes.groups, blocks, strict=True)
+        self.evict_lent(
+            [ids[-1:] if g.kind == "state" else ids[cached_tokens // g.span :] for g, ids in lists]
+        )
+
+    def evict_lent(self, blocks: Sequence[Blocks]) -> None:
+        for places in self._prefixes.places(blocks):
+            self._evict(places)
 
     def share(
         self,
@@ -105,20 +125,20 @@ class Reuse:
         first_token: int,
         block_hashes: Sequence[int | bytes],
     ) -> Prefix | None:
-        """What `send_share` takes, or None if there is no whole block."""
+        """What `send_share` takes, or None if there is no whole block and no end point."""
         if first_token and request_id is None:
             raise Error("first_token continues an earlier share; give that share's request_id")
         if not isinstance(first_token, int | np.integer) or first_token < 0:
             raise Error(f"first_token must be a whole number of tokens, not {first_token!r}")
-        if first_token % self._step:
-            raise Error(f"first_token is {first_token}; it must be a multiple of {self._step}")
+        if first_token % (step := self._prefixes.step):
+            raise Error(f"first_token is {first_token}; it must be a multiple of {step}")
         prompt = pb.Prompt(context=read_context(context))
-        tokens, blocks = self._whole_blocks(block_ids, token_ids, first_token, None)
-        if not len(tokens):
+        tokens, blocks = self._prefixes.to_share(block_ids, token_ids, first_token)
+        if not (len(tokens) or any(map(len, blocks))):
             return None
         name = "" if request_id is None else f"{self._epoch}/{request_id}"
         share = pb.SharePrefix(prompt=prompt, request_id=name, first_token=int(first_token))
-        share.block_hashes.extend(map(_short_hash, block_hashes[: len(tokens) // self._step]))
+        share.block_hashes.extend(map(_short_hash, block_hashes[: len(tokens) // step]))
         message = Message(pb.WorkerMessage(share=share))
         message.with_tokens("share.prompt.token_ids", tokens)
         return Prefix(message.with_arrays("share.blocks.ids", blocks), blocks)
@@ -139,13 +159,32 @@ class Reuse:
             )
         return False
 
-    def send_share(self, link: Link | None, prefix: Prefix) -> bool:
-        """Adds the generations from the table of ``link``, and sends it if there is room."""
-        if link is not None and link.generations is not None:
-            generations = map(link.generations.read, prefix.blocks)
-            if self.send(link, prefix.message.with_arrays("share.generations", generations)):
-                return True
-        # What was meant to continue this share must not continue an older one of the same name.
+    def send_share(
+        self, link: Link | None, prefix: Prefix, is_written: Callable[[], bool] | None
+    ) -> bool:
+        """Adds the generations as they are now, so that any eviction while it waits undoes it."""
+        if link is None or link.generations is None or len(self._unwritten) >= _MAX_UNWRITTEN:
+            return self._dropped()
+        generations = map(link.generations.read, self._prefixes.places(prefix.blocks))
+        message = prefix.message.with_arrays("share.generations", generations)
+        if is_written is None and not self._unwritten:
+            return self.send(link, message) or self._dropped()
+        self._unwritten.append(_Unwritten(is_written or (lambda: True), link, message))
+        self.send_written(link)
+        return True
+
+    def send_written(self, link: Link | None) -> bool:
+        """Returns whether any share still waits."""
+        while self._unwritten and self._unwritten[0].is_written():
+            share = self._unwritten.popleft()
+            if share.link is not link or not self.send(link, share.message):
+                # Those behind it may continue it.
+                self._unwritten.clear()
+                self._dropped()
+        return bool(self._unwritten)
+
+    def _dropped(self) -> bool:
+        """What was meant to continue a share must not continue an older one of the same name."""
         self._epoch = next(self._epochs)
         return False
 
@@ -157,10 +196,11 @@ class Reuse:
         sources: Sources,
         context: bytes,
         cached_tokens: int,
+        exact: bool,
     ) -> Prefix | None:
         """None if every whole block is cached."""
         prompt = pb.Prompt(context=read_context(context))
-        tokens, blocks = self._whole_blocks(block_ids, token_ids, 0, cached_tokens)
+        tokens, blocks, lent = self._prefixes.to_fetch(block_ids, token_ids, cached_tokens, exact)
         if len(tokens) <= cached_tokens:
             return None
         fetch = pb.FetchPrefix(
@@ -168,25 +208,15 @@ class Reuse:
             prompt=prompt,
             cached_tokens=cached_tokens,
             sources=encode_sources(sources),
+            exact=exact,
         )
         message = Message(pb.WorkerMessage(fetch=fetch))
         message.with_tokens("fetch.prompt.token_ids", tokens)
-        return Prefix(message.with_arrays("fetch.blocks.ids", blocks), blocks)
+        return Prefix(message.with_arrays("fetch.blocks.ids", blocks), lent)
 
     def _evict(self, ids: Blocks | slice) -> None:
         if (generations := self._generations) is not None:
             generations.evict(ids)
-
-    def _whole_blocks(
-        self, block_ids: BlockIds, token_ids: TokenIds, first_token: int, written_from: int | None
-    ) -> tuple[Tokens, list[Blocks]]:
-        """As many as both the ids and the tokens cover."""
-        ids = read_blocks(block_ids)
-        # The pool refuses a wrong number of lists.
-        room = (len(row) * span for row, span in zip(_rows(ids), self._spans, strict=False))
-        tokens = first_tokens(token_ids, min([max(0, MAX_REUSED_TOKENS - first_token), *room]))
-        count = len(tokens) - len(tokens) % self._step
-        return tokens[:count], self._pool.blocks(ids, count, final=True, written_from=written_from)
 
 
 def _short_hash(block_hash: int | bytes) -> int:

@@ -37,10 +37,14 @@ class BlockLists:
         return [kind for kind in _STATE_TYPES if kind in self.kinds]
 
     def of(self, pages: list[int], state_indices: Sequence[Any] | None) -> list[list[int]]:
-        lists = {"full": pages, "window": [], "state": [], "ring": []}
-        if state_indices is not None:
-            for kind, indices in zip(self._asked, state_indices, strict=True):
-                lists[kind] = np.ravel(indices).tolist()
+        if state_indices is None:
+            return self.by_kind(pages)
+        asked = zip(self._asked, state_indices, strict=True)
+        return self.by_kind(pages, **{kind: np.ravel(indices).tolist() for kind, indices in asked})
+
+    def by_kind(self, pages: list[int], **others: list[int]) -> list[list[int]]:
+        lists = {"full": pages} | others
+        if window := lists.get("window"):
             # SGLang names only the window's own pages, which are the prompt's last.
-            lists["window"][:0] = [SPARE_BLOCK] * (len(pages) - len(lists["window"]))
-        return [lists[kind] for kind in self.kinds]
+            lists["window"] = [SPARE_BLOCK] * (len(pages) - len(window)) + window
+        return [lists.get(kind, []) for kind in self.kinds]

@@ -13,12 +13,13 @@ from sglang.srt.disaggregation.kv_events import EventPublisherFactory
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from kvferry.sglang import directory, events, internals, loaded, polls, versions
-from kvferry.sglang.attach import attach_queue
+from kvferry.sglang.attach import Attached, attach_plain, attach_queue
 from kvferry.sglang.manager import Manager
 from kvferry.sglang.parking import Parking
 from kvferry.sglang.receiver import Receiver
+from kvferry.sglang.reuse import Reuse
 from kvferry.sglang.sender import Sender
-from kvferry.sglang.settings import Settings, read_settings, refuse_unsupported
+from kvferry.sglang.settings import Settings, read_settings, refuse_unsupported, reuses
 from kvferry.sglang.updates import Updates
 
 _CLASSES = {"sender": Sender, "receiver": Receiver, "bootstrap_server": directory.Server}
@@ -47,6 +48,7 @@ class _Process:
     models: loaded.Loaded = field(default_factory=loaded.Loaded)
     #: Set before the scheduler takes its first request.
     updates: Updates = field(init=False)
+    reuse: Reuse | None = None
 
 
 def install() -> None:
@@ -58,7 +60,7 @@ def install() -> None:
     offloader = "disaggregation.decode_kvcache_offload_manager.DecodeKVCacheOffloadManager"
     prefill, decode = "disaggregation.prefill", "disaggregation.decode"
     hooks: dict[str, Callable[..., Any]] = {
-        f"{scheduler}.__init__": _check,
+        f"{scheduler}.__init__": partial(_start, process),
         "disaggregation.utils.get_kv_class": _choose_class,
         f"{prefill}.PrefillBootstrapQueue._init_kv_manager": partial(_attach, process),
         f"{decode}.DecodePreallocQueue._init_kv_manager": partial(_attach, process),
@@ -66,8 +68,8 @@ def install() -> None:
         f"{decode}.DecodePreallocQueue._create_receiver_and_enqueue": _create_receiver,
         "disaggregation.utils._all_reduce_polls": polls.agree,
         "mem_cache.common.release_kv_cache": partial(_release, process),
-        f"{scheduler}.process_batch_result": _then_flush,
-        f"{scheduler}.on_idle": _then_flush,
+        f"{scheduler}.process_batch_result": partial(_then_flush, process),
+        f"{scheduler}.on_idle": partial(_then_flush, process),
         # What is loaded.
         "model_executor.model_runner.ModelRunner.load_model": models.load_model,
         f"{loader}._initialize_model": models.build,
@@ -87,6 +89,11 @@ def install() -> None:
     if versions.FIRST_STAGE_DECIDES:
         mixin = f"{prefill}.SchedulerDisaggregationPrefillMixin"
         hooks[f"{mixin}.process_disagg_prefill_transfer_queue"] = _report_to_first_stage
+    if versions.LINKS:
+        cache = "mem_cache.unified_radix_cache.UnifiedRadixCache"
+        linked = "mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
+        hooks[f"{cache}._checkpoint_into_tree"] = partial(_then_share, process)
+        hooks[f"{linked}.prefetch"] = partial(_prefetch, process)
     for target in hooks:
         # SGLang only logs a hook that it cannot apply, and no request is safe without them all.
         pkgutil.resolve_name(f"sglang.srt.{target}")
@@ -95,10 +102,48 @@ def install() -> None:
     EventPublisherFactory.register_publisher("kvferry", partial(events.Publisher, settings.socket))
 
 
-def _check(original: Original, scheduler: Any, *args: Any, **options: Any) -> None:
+def _start(process: _Process, original: Original, scheduler: Any, *args: Any, **more: Any) -> None:
     with internals():
-        refuse_unsupported(versions.server_options(), os.environ)
-    original(scheduler, *args, **options)
+        refuse_unsupported(options := versions.server_options(), os.environ)
+    original(scheduler, *args, **more)
+    if options["disaggregation_mode"] == "null":
+        with internals():
+            attached = attach_plain(scheduler, process.settings, process.models.models)
+            _take(process, scheduler, attached)
+
+
+def _take(process: _Process, scheduler: Any, attached: Attached) -> None:
+    process.updates = attached.updates
+    if reuses(versions.server_options()):
+        from kvferry.sglang.linker import Linker
+
+        Linker.reuse = process.reuse = Reuse(
+            attached.rank,
+            attached.layout,
+            scheduler.tree_cache,
+            attached.updates.epochs,
+            attached.fence,
+            process.settings.reuse_min_tokens,
+        )
+
+
+def _prefetch(process: _Process, original: Original, linked: Any, req: Any) -> None:
+    if process.reuse is not None:
+        process.reuse.asking = req
+    original(linked, req)
+
+
+def _then_share(
+    process: _Process, original: Original, cache: Any, req: Any, *, up_to: int, **options: Any
+) -> None:
+    """The chunks of a prompt are shared with its last."""
+    original(cache, req, up_to=up_to, **options)
+    if (
+        process.reuse is not None
+        and cache.linker is not None
+        and up_to >= len(req.origin_input_ids)
+    ):
+        process.reuse.share(req)
 
 
 def _choose_class(original: Original, transfer_backend: Any, class_type: Any) -> Any:
@@ -111,7 +156,8 @@ def _choose_class(original: Original, transfer_backend: Any, class_type: Any) ->
 def _attach(process: _Process, _original: Original, queue: Any) -> Manager:
     with internals():
         process.parking.scheduler = queue.scheduler
-        manager, process.updates = attach_queue(queue, process.settings, process.models.models)
+        attached, manager = attach_queue(queue, process.settings, process.models.models)
+        _take(process, queue.scheduler, attached)
         return manager
 
 
@@ -191,7 +237,11 @@ def _report_to_first_stage(original: Original, scheduler: Any) -> Any:
     return original(scheduler)
 
 
-def _then_flush(original: Original, scheduler: Any, *args: Any, **options: Any) -> Any:
+def _then_flush(
+    process: _Process, original: Original, scheduler: Any, *args: Any, **options: Any
+) -> Any:
     result = original(scheduler, *args, **options)
     events.flush(scheduler)
+    if process.reuse is not None:
+        process.reuse.rank.send_shares()
     return result

@@ -12,7 +12,7 @@ from kvferry.client.layout import Group, Layer, Part, PoolLayout
 from kvferry.client.pool import Region
 from kvferry.sglang.heads import Heads
 from kvferry.sglang.pools import follow_move, paged_caches
-from kvferry.sglang.pools.cache import Cache, Shard
+from kvferry.sglang.pools.cache import RING, Cache, Shard
 from kvferry.sglang.pools.states import state_caches
 
 __all__ = ["Shard", "share_pool"]
@@ -87,5 +87,8 @@ def _group_of(cache: Cache, shard: Shard) -> Group:
         local_heads=held,
         format=named,
         packing=cache.packing,
+        # A ring holds only what does not yet fill a page.
+        reused=not cache.format.startswith(RING),
+        id_space=("full", "window", "state").index(cache.kind),
         layers=(),
     )

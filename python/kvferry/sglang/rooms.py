@@ -78,26 +78,25 @@ class Rooms:
         if len(self._turns) > _MAX_ROOMS:
             self._turns.popitem(last=False)
         tokens = Tokens(req.origin_input_ids)
-        return Visit(room, turn, tokens, self._context(req), stamp_of(req).epoch)
+        return Visit(room, turn, tokens, context_of(req), stamp_of(req).epoch)
 
     def spans_a_change(self, visit: Visit) -> bool:
         return visit.epoch != self._epochs.now
 
-    def _context(self, req: Any) -> bytes:
-        """All but the tokens that decides a prompt's keys and values, or who may share them."""
-        stamp = stamp_of(req)
-        context: dict[str, Any] = {"salt": stamp.salt, "key": stamp.key, "lora": stamp.adapter}
-        context |= {name: getattr(req, name, None) for name in _STRUCTURE}
-        if req.multimodal_inputs is not None:
-            context["media"] = [
-                [item.hash, item.offsets] for item in req.multimodal_inputs.mm_items
-            ]
-        if req.input_embeds is not None:
-            context["embeds"] = _hash(req.input_embeds)
-        if (overrides := req.positional_embed_overrides) is not None:
-            context["overrides"] = [_hash(overrides.embeds), overrides.positions]
-        present = {key: value for key, value in context.items() if value}
-        return json.dumps(present, default=str).encode() if present else b""
+
+def context_of(req: Any) -> bytes:
+    """All but the tokens that decides a prompt's keys and values, or who may share them."""
+    stamp = stamp_of(req)
+    context: dict[str, Any] = {"salt": stamp.salt, "key": stamp.key, "lora": stamp.adapter}
+    context |= {name: getattr(req, name, None) for name in _STRUCTURE}
+    if req.multimodal_inputs is not None:
+        context["media"] = [[item.hash, item.offsets] for item in req.multimodal_inputs.mm_items]
+    if req.input_embeds is not None:
+        context["embeds"] = _hash(req.input_embeds)
+    if (overrides := req.positional_embed_overrides) is not None:
+        context["overrides"] = [_hash(overrides.embeds), overrides.positions]
+    present = {key: value for key, value in context.items() if value}
+    return json.dumps(present, default=str).encode() if present else b""
 
 
 def _hash(embeddings: object) -> str:

@@ -11,7 +11,8 @@ from kvferry.client.errors import Error
 from kvferry.sglang import versions
 
 _PREFIX = "SGLANG_KVFERRY_"
-_KEYS = ("SOCKET", "MODEL", "ATTACH_TIMEOUT", "ON_LOAD_FAILURE")
+_KEYS = ("SOCKET", "MODEL", "ATTACH_TIMEOUT", "ON_LOAD_FAILURE", "REUSE_MIN_TOKENS")
+_LINKER = "kvferry.sglang.linker"
 
 #: Engine settings that must be off, and why.
 _SWITCHES = {
@@ -33,6 +34,8 @@ class Settings:
     #: Names the weights that the engine starts with, in place of their tensors.
     model: str | None
     attach_timeout: float
+    #: A fetch that would save fewer tokens than this is skipped.
+    reuse_min_tokens: int = 64
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:
@@ -52,7 +55,17 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         timeout = math.nan
     if not 0 <= timeout < math.inf:
         raise Error(f"{_PREFIX}ATTACH_TIMEOUT is {text!r}; it must be a number of seconds")
-    return Settings(given["SOCKET"], given.get("MODEL") or None, timeout)
+    least = given.get("REUSE_MIN_TOKENS", str(Settings.reuse_min_tokens)).strip()
+    if not least.isdecimal():
+        raise Error(f"{_PREFIX}REUSE_MIN_TOKENS is {least!r}; it must be a number of tokens")
+    return Settings(given["SOCKET"], given.get("MODEL") or None, timeout, int(least))
+
+
+def reuses(options: Mapping[str, Any]) -> bool:
+    """Whether the engine's external linker is kvferry's."""
+    config = options.get("unified_cache_external_linker_config") or {}
+    is_on = options.get("enable_unified_cache_external_linker", False)
+    return bool(is_on and config.get("linker_module_path") == _LINKER)
 
 
 def refuse_unsupported(
@@ -60,9 +73,14 @@ def refuse_unsupported(
 ) -> None:
     """``options`` has the server's arguments, as SGLang has resolved them."""
     mode, device = options["disaggregation_mode"], options["device"]
-    if mode == "null":
-        raise Error(f"{_PREFIX}SOCKET is set; pass --disaggregation-mode prefill or decode")
-    if (backend := options["disaggregation_transfer_backend"]) != "nixl":
+    if reuses(options) and not versions.LINKS:
+        raise Error("reuse needs the linker of SGLang 1.0 or later; upgrade SGLang")
+    if mode == "null" and not reuses(options):
+        raise Error(
+            f"{_PREFIX}SOCKET is set; pass --disaggregation-mode prefill or decode, or name "
+            f"{_LINKER} as the external linker"
+        )
+    if (backend := options["disaggregation_transfer_backend"]) != "nixl" and mode != "null":
         raise Error(
             f"{_PREFIX}SOCKET is set, but the transfer backend is {backend}; kvferry answers to "
             "--disaggregation-transfer-backend nixl"

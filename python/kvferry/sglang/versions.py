@@ -25,6 +25,8 @@ FIRST_STAGE_DECIDES = hasattr(utils, "poll_and_all_reduce_transfer_release_pp")
 UPDATES_BY_PLUGIN = hasattr(io_struct, "PluginWeightUpdateReqInput")
 #: From 0.5.23 on, the Rust server leaves the bootstrap port to a backend that has its own server.
 RUST_SERVER_YIELDS_BOOTSTRAP = hasattr(disagg_service, "start_disagg_service_for_rust_server")
+#: From 1.0 on, the radix cache has all that reuse needs of its linker.
+LINKS = bool(importlib.util.find_spec("sglang.srt.mem_cache.unified_cache.linker_attachment"))
 #: What the older versions do, where they lack the setting.
 _LATER_OPTIONS = {
     "disaggregation_decode_allocation_policy": "early",

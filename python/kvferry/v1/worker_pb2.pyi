@@ -132,7 +132,7 @@ class SidecarMessage(_message.Message):
     def __init__(self, attached: _Optional[_Union[Attached, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout", "events", "settings")
+    __slots__ = ("token", "engine_id", "role", "model", "on_load_failure", "rank", "num_ranks", "layout", "events", "settings", "reuse")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +150,7 @@ class Attach(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REUSE_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     engine_id: str
     role: str
@@ -160,7 +161,16 @@ class Attach(_message.Message):
     layout: _layout_pb2.Layout
     events: EventsConfig
     settings: _containers.ScalarMap[str, str]
-    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., events: _Optional[_Union[EventsConfig, _Mapping]] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    reuse: _containers.RepeatedCompositeFieldContainer[GroupReuse]
+    def __init__(self, token: _Optional[bytes] = ..., engine_id: _Optional[str] = ..., role: _Optional[str] = ..., model: _Optional[str] = ..., on_load_failure: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., events: _Optional[_Union[EventsConfig, _Mapping]] = ..., settings: _Optional[_Mapping[str, str]] = ..., reuse: _Optional[_Iterable[_Union[GroupReuse, _Mapping]]] = ...) -> None: ...
+
+class GroupReuse(_message.Message):
+    __slots__ = ("left_out", "id_space")
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    ID_SPACE_FIELD_NUMBER: _ClassVar[int]
+    left_out: bool
+    id_space: int
+    def __init__(self, left_out: bool = ..., id_space: _Optional[int] = ...) -> None: ...
 
 class EventsConfig(_message.Message):
     __slots__ = ("source", "source_replay", "publish", "replay", "topic")
@@ -311,18 +321,20 @@ class Found(_message.Message):
     def __init__(self, id: _Optional[int] = ..., tokens: _Optional[int] = ..., source: _Optional[bytes] = ...) -> None: ...
 
 class FetchPrefix(_message.Message):
-    __slots__ = ("request_id", "prompt", "blocks", "cached_tokens", "sources")
+    __slots__ = ("request_id", "prompt", "blocks", "cached_tokens", "sources", "exact")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: Prompt
     blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
     cached_tokens: int
     sources: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., sources: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    exact: bool
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., sources: _Optional[_Iterable[bytes]] = ..., exact: bool = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("request_id",)

@@ -57,7 +57,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         whole = getattr(get_current_vllm_config_or_none(), "kv_transfer_config", None)
         if role == KVConnectorRole.WORKER and whole is not None:
             self._settings = obey_whole(self._settings, whole)
-        self._caches = read_caches(vllm_config, kv_cache_config)
+        self._caches = read_caches(
+            vllm_config, kv_cache_config, self._settings.handoff_at_checkpoint
+        )
         if self._settings.reuse:
             refuse_unsupported(vllm_config, self._caches)
         self._configs = vllm_config, kv_cache_config
@@ -120,7 +122,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        return tuple(group.index for group in self._caches.groups)
+        return self._scheduler.loaded_groups(request)
 
     def update_state_after_alloc(
         self, request: Request, blocks: Any, num_external_tokens: int

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvferry.client.errors import Error
@@ -58,6 +58,11 @@ class CacheGroup:
         """The tokens that one block id covers."""
         return self.block_tokens * self.dcp_size
 
+    @property
+    def is_reused(self) -> bool:
+        """What vLLM's own prefix cache does without, a fetch does without too."""
+        return self.is_cached and self.kind != "ring"
+
     def live_blocks(self, block_ids: Sequence[int]) -> Sequence[int]:
         if self.kind != "state":
             return block_ids
@@ -75,6 +80,8 @@ class Caches:
     unsettled_tokens: int = 0
     #: How many later tokens a drafter's pages at one position depend on.
     lookahead_tokens: int = 0
+    #: A handoff ends on a multiple of this, if the prompt is that long.
+    handoff_step: int = 1
 
     @property
     def keeps_every_token(self) -> bool:
@@ -84,6 +91,16 @@ class Caches:
     def common_span(self) -> int:
         """The fewest tokens that fill whole blocks in every full-attention group."""
         return math.lcm(*(group.span for group in self.groups if group.kind == "full"))
+
+    @property
+    def reused_span(self) -> int:
+        """The same for every group that takes part in reuse."""
+        return math.lcm(*(group.span for group in self.groups if group.is_reused))
+
+    @property
+    def end_groups(self) -> list[CacheGroup]:
+        """The windows and states that take part in reuse."""
+        return [group for group in self.groups if group.is_reused and group.kind != "full"]
 
     @property
     def keeps_prefix(self) -> bool:
@@ -107,7 +124,7 @@ class Caches:
         return max(self.unsettled_tokens, 0 if self.keeps_every_token else 1)
 
 
-def read_caches(vllm_config: Any, kv_cache_config: Any) -> Caches:
+def read_caches(vllm_config: Any, kv_cache_config: Any, at_checkpoint: bool = False) -> Caches:
     dcp_size = vllm_config.parallel_config.decode_context_parallel_size
     cached = kv_cache_config.prefix_cacheable_group_ids
     groups = [
@@ -117,7 +134,10 @@ def read_caches(vllm_config: Any, kv_cache_config: Any) -> Caches:
     if not groups:
         raise Error("this model has no KV cache to transfer; remove --kv-transfer-config")
     lookahead = vllm_config.num_prefill_lookahead_tokens
-    return Caches(groups, len(kv_cache_config.kv_cache_groups), max(0, lookahead - 1), lookahead)
+    caches = Caches(groups, len(kv_cache_config.kv_cache_groups), max(0, lookahead - 1), lookahead)
+    if at_checkpoint and any(group.kind == "state" for group in caches.end_groups):
+        return replace(caches, handoff_step=caches.reused_span)
+    return caches
 
 
 def _read_group(index: int, group: Any, dcp_size: int, is_cached: bool) -> CacheGroup:

@@ -23,6 +23,7 @@ _KEYS = (
     "attach_timeout",
     "events",
     "overlap",
+    "handoff_at_checkpoint",
     "page_format",
     "extensible_cache",
 )
@@ -50,6 +51,8 @@ class Settings:
     media_from_ticket: bool = False
     #: Names the code that packs opaque pages, in place of its version.
     page_format: str | None = None
+    #: Whether a state is handed off where decode's prefix cache can keep it.
+    handoff_at_checkpoint: bool = False
     reuse: bool = False
     #: A fetch that would save fewer tokens than this is skipped.
     reuse_min_tokens: int = 64
@@ -67,11 +70,7 @@ def read_settings(vllm_config: Any) -> Settings:
     if "model" in extra and not (isinstance(model, str) and model):
         raise Error(f'"model" in kv_connector_extra_config is {model!r}; it must be a name')
     # A router would take one data-parallel rank's identity for that of all behind its address.
-    overlap = extra.get("overlap", not _DP_RANK.search(transfer.engine_id))
-    if not isinstance(overlap, bool):
-        raise Error(f'"overlap" is {overlap!r}; it must be true or false')
-    if not isinstance(reuse := extra.get("reuse", False), bool):
-        raise Error(f'"reuse" is {reuse!r}; it must be true or false')
+    overlap = _switch(extra, "overlap", not _DP_RANK.search(transfer.engine_id))
     min_tokens = extra.get("reuse_min_tokens", Settings.reuse_min_tokens)
     if type(min_tokens) is not int or min_tokens < 0:
         raise Error(f'"reuse_min_tokens" is {min_tokens!r}; it must be a number of tokens')
@@ -80,8 +79,7 @@ def read_settings(vllm_config: Any) -> Settings:
     page_format = extra.get("page_format")
     if "page_format" in extra and not (isinstance(page_format, str) and page_format):
         raise Error(f'"page_format" is {page_format!r}; it must be a name')
-    if not isinstance(extensible := extra.get("extensible_cache", False), bool):
-        raise Error(f'"extensible_cache" is {extensible!r}; it must be true or false')
+    _switch(extra, "extensible_cache")
     return Settings(
         socket,
         model,
@@ -93,9 +91,16 @@ def read_settings(vllm_config: Any) -> Settings:
         trusts_address=extra.get("overlap") is True,
         media_from_ticket=_gets_no_media(vllm_config),
         page_format=page_format,
-        reuse=reuse,
+        handoff_at_checkpoint=_switch(extra, "handoff_at_checkpoint"),
+        reuse=_switch(extra, "reuse"),
         reuse_min_tokens=min_tokens,
     )
+
+
+def _switch(extra: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    if not isinstance(value := extra.get(name, default), bool):
+        raise Error(f'"{name}" is {value!r}; it must be true or false')
+    return value
 
 
 def read_sidecar(extra: Mapping[str, Any]) -> tuple[str, float]:

@@ -58,7 +58,7 @@ impl Copy {
         }
         // The second look at the generations. Nothing pins the blocks, so the engine may have written
         // another prompt into them while they were copied.
-        let unit = shard.shape.unit();
+        let unit = shard.tokens;
         let is_intact = |at: &u32| pages.check(Tokens(at * unit)..Tokens((at + 1) * unit)).is_ok();
         let intact = (0..to.len() as u32).take_while(is_intact).count();
         Ok((self.reserved, intact))

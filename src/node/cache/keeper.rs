@@ -26,6 +26,10 @@ pub(in crate::node) struct Keeper {
     pub cache: Arc<Cache>,
     pub shard: Arc<Shard>,
     pub place: [Place; 1],
+    /// Of so many of the rank's keys, the shard has one. A window may have shorter blocks than it.
+    stride: usize,
+    /// Whether a share has a hash for each kept block, and not one for several.
+    is_hashed: bool,
     queue: Mutex<Queue>,
     queued: Notify,
     pub origins: Mutex<Origins>,
@@ -36,11 +40,14 @@ pub(in crate::node) struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(cache: &Arc<Cache>, who: &Consumer, shape: &Shape) -> Option<Self> {
-        let shard = Arc::new(Shard::new(shape)?);
-        Some(Self {
+    /// For one of the shards of a pool that has this shape.
+    pub fn new(cache: &Arc<Cache>, who: &Consumer, shape: &Shape, shard: Shard) -> Self {
+        let shard = Arc::new(shard);
+        Self {
             cache: cache.clone(),
-            place: [shard.place(who.rank, who.num_ranks)],
+            place: [shard.place(shape, who.rank, who.num_ranks)],
+            is_hashed: shard.tokens == shape.unit(),
+            stride: (shard.shape.grain() / shape.grain()) as usize,
             shard,
             queue: Mutex::default(),
             queued: Notify::new(),
@@ -48,7 +55,7 @@ impl Keeper {
             unsettled: Notify::new(),
             closed: CancellationToken::new(),
             ended: CancellationToken::new(),
-        })
+        }
     }
 
     /// Takes no more shares, and gives those that wait a moment to be kept.
@@ -62,13 +69,23 @@ impl Keeper {
         self.origins.lock().loaded(block, origin);
     }
 
-    /// What there is to do for a share, whose blocks in the first group are given.
-    pub fn job(&self, share: &Share, blocks: &[Shared], mut hashes: Vec<u64>) -> Job {
+    /// What there is to do for a share.
+    pub fn job(&self, share: &Share, hashes: &[u64]) -> Job {
+        if self.shard.shape.has_ends() {
+            let (keys, shared) = (share.end().into_iter().collect(), Instant::now());
+            return Job { parent: None, keys, shared, origins: Vec::new(), hashes: Vec::new() };
+        }
         let (parent, keys) = share.keys();
-        let origins = self.origins.lock().shared(blocks);
-        hashes.truncate(self.blocks(keys.len()) as usize);
-        hashes.shrink_to_fit();
+        let keys = self.own_keys(keys);
+        let origins = self.origins.lock().shared(&share.blocks());
+        let hashes = if self.is_hashed { hashes } else { &[] };
+        let hashes = hashes.iter().copied().take(self.blocks(keys.len()) as usize).collect();
         Job { parent, keys, shared: Instant::now(), origins, hashes }
+    }
+
+    /// The shard's keys, out of the rank's for whole kept blocks.
+    pub fn own_keys(&self, keys: Vec<Key>) -> Vec<Key> {
+        keys.into_iter().skip(self.stride - 1).step_by(self.stride).collect()
     }
 
     pub fn push(&self, job: Job) {

@@ -142,6 +142,11 @@ impl Cache {
         Some(Kept { memory: Arc::new(memory.ok()?), source: Arc::new(source) })
     }
 
+    /// Whether it keeps end points, for which a lookup tries every key.
+    pub fn has_ends(&self) -> bool {
+        self.with(|store, _| store.has_ends())
+    }
+
     pub fn holdings(&self, chain: &Chain) -> Vec<Holding> {
         self.with(|store, _| store.holdings(chain))
     }

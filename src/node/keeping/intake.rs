@@ -55,7 +55,7 @@ pub(in crate::node) async fn take_bequest(services: &Services, bequest: Bequest)
     let arrived = intake.cache.with(|store, now| store.stamp(now));
     let mut taken = Taken { stop: Stop::Done, ..Taken::default() };
     for prefix in prefixes {
-        let Some(keys) = prefix.chain.keys_at(shard.shape.grain()) else { return Taken::default() };
+        let Some(keys) = shard.keys(&prefix.chain) else { return Taken::default() };
         let worth = prefix.worth(arrived);
         let displaces = if *displaces { worth } else { worth.min(Worth::sole(Stamp::EARLIEST)) };
         let wish = Wish { shard, places, parent: None, keys: &keys, worth, displaces };
@@ -110,7 +110,7 @@ impl<'a> Intake<'a> {
             Refusal::Cleared => Short::Stopped(Stop::Refused),
             Refusal::NoRoom | Refusal::NoParent => Short::Stopped(Stop::NoRoom),
         };
-        let unit = wish.shard.shape.unit();
+        let unit = wish.shard.tokens;
         let round = (ROUND_BYTES / wish.shard.compact.bytes).clamp(1, ROUND_BLOCKS) as usize;
         let mut kept = self.cache.with(|store, _| store.renew(wish)).map_err(refused)?;
         self.cache.arrivals.fetch_add(1, Relaxed);
@@ -148,10 +148,10 @@ impl<'a> Intake<'a> {
         let (shape, consumer) = (&wish.shard.shape, &self.services.consumer);
         // A peer's keys cannot be checked, and could continue a prefix of any length.
         let mut path = reserved.path().filter(|path| path.len() == kept)?;
-        let cached = Tokens(path.len() as u32 * shape.unit());
+        let cached = Tokens(path.len() as u32 * wish.shard.tokens);
         path.extend(&reserved.blocks);
-        let num_tokens = Tokens(path.len() as u32 * shape.unit());
-        let lists = wish.shard.compact.block_ids(&path);
+        let num_tokens = Tokens(path.len() as u32 * wish.shard.tokens);
+        let lists = wish.shard.lists(&path, num_tokens);
         let blocks = Blocks::new(shape.layout(), lists, num_tokens, num_tokens).ok()?;
         let key = Key { engine: self.holder.clone(), id: TicketId(rand::random()) };
         let request = LoadRequest {

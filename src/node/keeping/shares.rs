@@ -8,6 +8,7 @@ use std::{
     time::Instant,
 };
 
+use futures_util::future::join_all;
 use tokio::{task::yield_now, time::sleep_until};
 
 use super::settling;
@@ -28,15 +29,18 @@ use crate::{
 const BATCH_BYTES: u64 = 4 << 20;
 const BATCH_BLOCKS: u64 = 512;
 
-/// Runs until the shelf's keeper is closed, if it has one.
+/// Runs until the shelf's keepers are closed.
 pub(in crate::node) async fn keep_shares(services: Arc<Services>, shelf: Arc<Shelf>) {
-    let Some(keeper) = &shelf.keeper else { return };
+    join_all(shelf.keepers().map(|keeper| run(&services, &shelf, keeper))).await;
+}
+
+async fn run(services: &Services, shelf: &Shelf, keeper: &Keeper) {
     let _ended = keeper.ended.drop_guard_ref();
     let copy_all = async {
         let mut pace = Pace::new(Instant::now());
         while let Some(job) = keeper.next().await {
             let blocks = keeper.blocks(job.keys.len());
-            keep(&services, &shelf, keeper, job, &mut pace).await;
+            keep(services, shelf, keeper, job, &mut pace).await;
             keeper.cache.arrivals.fetch_add(1, Relaxed);
             keeper.cache.waiting.fetch_sub(blocks, Release);
             yield_now().await;
@@ -44,7 +48,7 @@ pub(in crate::node) async fn keep_shares(services: Arc<Services>, shelf: Arc<She
     };
     tokio::select! {
         () = copy_all => {}
-        () = settling::run(&services, &shelf, keeper) => {}
+        () = settling::run(services, shelf, keeper) => {}
     }
 }
 
@@ -58,7 +62,7 @@ async fn keep(services: &Services, shelf: &Shelf, keeper: &Keeper, job: Job, pac
         && !keeper.cache.with(|store, _| store.has(&keeper.shard, key))
         && let Some(earlier) = shelf.keys_to(key)
     {
-        (parent, keys) = (None, [earlier, keys].concat());
+        (parent, keys) = (None, [keeper.own_keys(earlier), keys].concat());
     }
     let wish = Wish { parent, ..keeper.wish(&keys, shared) };
     let mut kept = match keeper.cache.with(|store, _| store.renew(wish)) {
@@ -94,6 +98,14 @@ async fn keep(services: &Services, shelf: &Shelf, keeper: &Keeper, job: Job, pac
             services.relays.tell(News::Kept(shelf.who.engine.clone(), keeper.shard.id, blocks));
         }
     });
+    if keeper.shard.shape.has_ends()
+        && let Some((attention, keys)) = shelf.keeper.as_ref().zip(shelf.keys_to(last))
+    {
+        let grain = shelf.shape.grain();
+        keeper
+            .cache
+            .with(|store, _| store.thin_ends(&keeper.shard, &attention.shard, &keys, grain));
+    }
     let ends = parent.into_iter().chain(wish.part(0, kept).ends());
     let mut all = keeper.origins.lock();
     all.kept(ends, shared, origins);
@@ -118,9 +130,8 @@ async fn copy(
     pace: &mut Pace,
 ) -> Result<usize, Failure> {
     // The first look at the generations, so that nothing makes way for blocks that have gone.
-    let prefix = shelf.stretch(wish.keys);
-    let tokens = prefix.tokens;
-    let wish = wish.part(0, (tokens.0 / keeper.shard.shape.unit()) as usize);
+    let Some((prefix, blocks)) = shelf.to_keep(&keeper.shard, wish.keys) else { return Ok(0) };
+    let (tokens, wish) = (prefix.tokens, wish.part(0, blocks));
     let Some((loan, busy)) = shelf.lend(prefix, tokens).filter(|_| wish.blocks() > 0) else {
         return Ok(0);
     };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -144,7 +144,7 @@ impl Attachment {
         let running: Vec<_> = rank.loads.lock().keys().cloned().collect();
         running.iter().for_each(|request_id| loads::cancel(&services, &rank, request_id));
         if let Some(shelf) = &rank.shelf {
-            OptionFuture::from(shelf.keeper.as_ref().map(Keeper::close)).await;
+            join_all(shelf.keepers().map(Keeper::close)).await;
             services.producer.close_shelf(shelf);
         }
         rank.work.close();

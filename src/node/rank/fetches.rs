@@ -15,10 +15,10 @@ use super::{
 use crate::{
     cache::Origin,
     handoff::{Digest, Failure, Key, Outcome, Policy, Reason, Status, Ticket, TicketId, limits},
-    layout::{Blocks, Tokens},
+    layout::{Blocks, BlocksError, Tokens},
     memory::{Loan, Pool},
     node::{driver::panicked, metrics::METRICS, services::Services, shelves::Shelf},
-    reuse::{Chain, Fetch, Prompt, Review, Round},
+    reuse::{Chain, Fetch, Lookup, Prompt, Review, Round},
     session::consumer::{LoadId, LoadRequest, Phase, Report},
     wire::{self, pb},
 };
@@ -103,7 +103,9 @@ struct Admitted {
     pool: Arc<Pool>,
     request_id: Arc<str>,
     prompt: Prompt,
+    /// For each group that takes part.
     blocks: Vec<pb::Blocks>,
+    is_exact: bool,
     claim: TicketId,
     cancelled: CancellationToken,
 }
@@ -126,8 +128,19 @@ impl Admitted {
         let shelf = rank.shelf.clone().ok_or_else(|| invalid(Breach::NoReuse))?;
         check_request_id(&request.request_id).map_err(invalid)?;
         let mut prompt = wire::prompt(request.prompt)?;
-        let lengths = request.blocks.iter().map(|list| list.ids.len());
-        prompt.truncate(shelf.shape.covered(prompt.tokens().min(most), lengths));
+        let (shape, given) = (shelf.shape.clone(), request.blocks.len());
+        if given != shape.table().groups() {
+            return Err(invalid(BlocksError::Groups { given, groups: shape.table().groups() }));
+        }
+        let lengths = shape.groups().map(|(g, group)| (group, request.blocks[g].ids.len()));
+        let covered = shape.covered(prompt.tokens().min(most), lengths);
+        if request.exact && (covered != prompt.tokens() || prompt.is_cut()) {
+            return Err(invalid(format!(
+                "an exact fetch needs whole blocks of {} tokens, and ids for all; these cover {covered}",
+                shape.unit()
+            )));
+        }
+        prompt.truncate(covered);
         let fetch = Self {
             services: services.clone(),
             rank: rank.clone(),
@@ -135,19 +148,22 @@ impl Admitted {
             pool: pool.clone(),
             request_id: wire::text_for_logs(&request.request_id).into(),
             prompt,
-            blocks: request.blocks,
+            blocks: shape.select(&request.blocks),
+            is_exact: request.exact,
             claim: TicketId(rand::random()),
             cancelled,
         };
         let blocks = fetch.blocks(fetch.prompt.tokens())?;
-        let written =
-            blocks.written(&rank.layout, Tokens(request.cached_tokens)).map_err(invalid)?;
+        let soonest = if request.exact { covered } else { Tokens(0) };
+        let written = blocks.written_if(shape.layout(), Tokens(request.cached_tokens), soonest);
+        let written = shape.spread(written.map_err(invalid)?);
         rank.claim(0, (fetch.claim, Digest::NONE), &fetch.request_id, written).map_err(invalid)?;
         Ok(fetch)
     }
 
     fn blocks(&self, tokens: Tokens) -> Result<Blocks, Failure> {
-        wire::blocks(&self.rank.layout, self.blocks.clone(), tokens, tokens).map_err(invalid)
+        let layout = self.shelf.shape.layout();
+        wire::blocks(layout, self.blocks.clone(), tokens, tokens).map_err(invalid)
     }
 
     /// An error says why it could not be seen through.
@@ -163,7 +179,8 @@ impl Admitted {
         let lookups = &services.lookups;
         let (lookup, left_out) = lookups.prepare(shelf, self.prompt.clone(), named).await?;
         let chain = lookup.chain.clone();
-        let mut fetch = Fetch::new(lookup, report.cached, left_out);
+        let mut fetch =
+            Fetch::new(Lookup { is_exact: self.is_exact, ..lookup }, report.cached, left_out);
         let mut result = Ok(());
         while let Some(lookup) = fetch.lookup()
             && let Some(mut found) = lookups.find(lookup, cancelled.cancelled()).await
@@ -186,8 +203,10 @@ impl Admitted {
             if load.phases.total() >= report.phases.total() {
                 report.peer = load.peer.clone();
             }
-            if let Some(blocks) =
-                self.blocks.first().filter(|_| load.outcome.valid_tokens > round.cached)
+            let mut lists = shelf.shape.layout().groups().iter().zip(&self.blocks);
+            if let Some((_, blocks)) = lists
+                .find(|(group, _)| !group.marks_an_end())
+                .filter(|_| load.outcome.valid_tokens > round.cached)
             {
                 let origin = Origin { source: round.source.clone(), is_handoff: false };
                 services.shelves.note_origin(shelf, &blocks.ids, load.outcome.valid_tokens, origin);
@@ -217,6 +236,7 @@ impl Admitted {
         let request = LoadRequest {
             policy: Policy::Recompute,
             chain: Some(chain.clone()),
+            layout: self.shelf.shape.layout().clone(),
             ..rank.load_request(self.request_id.clone(), ticket, Digest::NONE, cached)
         };
         let loan = Arc::new(Loan::new(self.pool.clone(), self.blocks(num_tokens)?));

@@ -16,6 +16,7 @@ use crate::{
     layout::{Blocks, Tokens},
     memory::{Loan, Pool},
     node::services::Services,
+    reuse::Shape,
     reuse::Source,
     session::consumer::{LoadId, LoadRequest, Report},
     wire::{self, pb},
@@ -46,16 +47,22 @@ pub(super) fn load(
         request_id = wire::text_for_logs(&request_id),
         trace_id = Empty
     );
-    let may_fetch = rank.shelf.is_some() && rank.policy == Policy::Recompute;
+    // The worker could not tell a shorter prefix, or one without some groups, from part of its load.
+    let is_plain = |shape: &Shape| !shape.has_ends() && !shape.leaves_out_groups();
+    let may_fetch = rank.shelf.as_ref().is_some_and(|shelf| is_plain(&shelf.shape))
+        && rank.policy == Policy::Recompute;
     let fallback = prompt.filter(|_| may_fetch).map(|prompt| pb::FetchPrefix {
         request_id: request_id.clone(),
         prompt: Some(prompt),
         blocks: request.blocks.clone(),
         cached_tokens: 0,
         sources: vec![request.ticket.clone()],
+        exact: false,
     });
     let keeps = rank.shelf.as_ref().filter(|shelf| shelf.keeper.is_some());
-    let kept = keeps.cloned().zip(keeps.and_then(|_| request.blocks.first().cloned()));
+    let kept = keeps
+        .cloned()
+        .zip(keeps.and_then(|shelf| request.blocks.get(shelf.shape.attention()?.0).cloned()));
     let id = services.consumer.next_load();
     let (request, blocks) = match span.in_scope(|| admit(services, rank, id, request)) {
         Ok(admitted) => admitted,

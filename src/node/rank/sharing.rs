@@ -24,10 +24,10 @@ pub(super) async fn share(rank: &Rank, mut request: pb::SharePrefix) -> Result<(
         for_prompt(tokens, move || {
             let hashed = shelf.sharer.lock().hash(name.as_deref(), first, prompt, &lists);
             hashed.map(|share| {
-                let keeper = shelf.keeper.as_ref();
-                let job = keeper.map(|keeper| keeper.job(&share, &lists[0], request.block_hashes));
+                let jobs = shelf.keepers().map(|keeper| keeper.job(&share, &request.block_hashes));
+                let jobs: Vec<_> = jobs.collect();
                 shelf.insert(share);
-                keeper.zip(job).into_iter().for_each(|(keeper, job)| keeper.push(job));
+                shelf.keepers().zip(jobs).for_each(|(keeper, job)| keeper.push(job));
             })
         })
         .await

@@ -14,7 +14,7 @@ use crate::{
     },
     layout::{BlockId, Layout, LayoutError, MadeWith, Tokens},
     memory::{DeviceStaging, Generations, Loan, Memory, Pool},
-    node::{cache::Keeper, consumer::Renewal, drain::Backlog, services::Services, shelves::Shelf},
+    node::{consumer::Renewal, drain::Backlog, services::Services, shelves::Shelf},
     reuse::Shape,
     session::{
         Secret, Source,
@@ -167,6 +167,7 @@ impl Rank {
             rank,
             num_ranks,
             layout,
+            reuse,
             ..
         } = request;
         let role = role.parse().map_err(AttachError::Invalid)?;
@@ -187,8 +188,10 @@ impl Rank {
         let layout = Arc::new(wire::layout(layout)?.and_made_with(made_with)?);
         let regions = memory.region_bytes();
         layout.check_fits(&regions)?;
-        let shape =
-            generations.as_ref().map(|table| shape(identity.id(), &layout, table)).transpose()?;
+        let shape = generations
+            .as_ref()
+            .map(|table| shape(identity.id(), &layout, reuse, table))
+            .transpose()?;
         let staging = services.transports.open(memory.device())?;
         let source = Arc::new(Source {
             rank: who.rank,
@@ -201,9 +204,8 @@ impl Rank {
             support: services.transports.support(&staging.device),
         });
         let shelf = shape.zip(generations).map(|(shape, generations)| {
-            let keeper = services.cache.as_ref().and_then(|cache| Keeper::new(cache, &who, &shape));
-            let (source, staging) = (source.clone(), staging.clone());
-            Arc::new(Shelf::new(who.clone(), shape, source, staging, generations, keeper))
+            let (source, cache) = (for_fetches(&source, &shape), services.cache.as_ref());
+            Arc::new(Shelf::new(who.clone(), shape, source, staging.clone(), generations, cache))
         });
         let rank = Self {
             role,
@@ -234,7 +236,7 @@ impl Rank {
         blocks: Vec<Vec<BlockId>>,
     ) -> Result<(), Conflict> {
         if let Some(shelf) = &self.shelf {
-            shelf.generations.evict(blocks.iter().flatten().copied());
+            shelf.generations.evict(shelf.shape.table().places(&blocks));
         }
         self.claims.lock().claim(load, prompt, request_id, blocks)
     }
@@ -266,13 +268,31 @@ impl Rank {
 fn shape(
     identity: IdentityId,
     layout: &Arc<Layout>,
+    reuse: Vec<pb::GroupReuse>,
     table: &Generations,
 ) -> Result<Shape, AttachError> {
-    if layout.groups().iter().any(|group| group.num_blocks > table.blocks()) {
-        let why = "ShareMemory.generations must be the largest num_blocks of the pool's groups";
+    let reuse: Vec<_> = reuse.into_iter().map(Into::into).collect();
+    let shape = Shape::with(identity, layout.clone(), &reuse);
+    let shape = shape.map_err(|why| AttachError::Invalid(why.to_string()))?;
+    if shape.table().blocks > table.blocks() {
+        let why = "ShareMemory.generations must be the largest num_blocks of the pool's groups, \
+                   added up over their id spaces";
         return Err(AttachError::Invalid(why.into()));
     }
-    Shape::new(identity, layout.clone()).map_err(|why| AttachError::Invalid(why.to_string()))
+    Ok(shape)
+}
+
+/// Fetches see only the groups that take part in reuse. Peers remember a layout by its attachment.
+fn for_fetches(source: &Arc<Source>, shape: &Shape) -> Arc<Source> {
+    if !shape.leaves_out_groups() {
+        return source.clone();
+    }
+    Arc::new(Source {
+        attachment: rand::random_range(1..=u64::MAX),
+        layout: shape.layout().clone(),
+        encoded_layout: pb::Layout::from(&**shape.layout()).encode_to_vec().into(),
+        ..Source::clone(source)
+    })
 }
 
 pub(super) fn answer(answer: Answer, message: pb::sidecar_message::Message) {

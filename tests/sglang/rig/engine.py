@@ -129,8 +129,9 @@ class Engine(Server):
     def __init__(self, site, mode=None, sidecar=None, model=SMOL, main=_MAIN, env=(), **flags):
         self.sidecar, self.bootstrap_port = sidecar, free_port()
         flags, env = {**_DEFAULTS, "nccl_port": free_port(), **flags}, dict(env)
-        if mode:
+        if sidecar:
             env["SGLANG_KVFERRY_SOCKET"] = sidecar.socket
+        if mode:
             flags |= {"disaggregation_mode": mode, "disaggregation_transfer_backend": "nixl"}
         if mode == "prefill":
             flags["disaggregation_bootstrap_port"] = self.bootstrap_port

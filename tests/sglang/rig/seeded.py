@@ -35,11 +35,37 @@ def assert_serves(model, prefill, decode, tokens, new_tokens=4, **fields):
     prefilled, decoded = send_both(prefill, decode, request(tokens, new_tokens, **fields))
     steps = logprobs(decoded)
     assert prefilled.result().is_success
+    assert_right(model, tokens, steps)
+    decode.wait_idle()
+    return decoded.result().json()["meta_info"]
+
+
+def assert_right(model, tokens, steps):
+    """Returns the answer's tokens."""
     with torch.no_grad():
         said = [step[0][1] for step in steps]
         expected = model(torch.tensor([tokens + said])).logits[0].log_softmax(-1)
     for step, row in zip(steps, expected[len(tokens) - 1 : -1], strict=True):
         wanted = [row[token].item() for _, token in step]
         assert [value for value, _ in step] == pytest.approx(wanted, abs=TOLERANCE)
-    decode.wait_idle()
-    return decoded.result().json()["meta_info"]
+    return said
+
+
+def with_windows():
+    layers = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
+    return seeded("gemma3_text", head_dim=64, sliding_window=40, layer_types=layers)
+
+
+def with_states():
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    linear |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = seeded(
+        "qwen3_next", head_dim=64, shared_expert_intermediate_size=32, **linear, **experts
+    )
+    model.config.full_attention_interval = 4
+    for name, weight in model.named_parameters():
+        # A state that fades slowly still matters many tokens later.
+        if name.endswith("A_log"):
+            weight.data.fill_(-3)
+    return model

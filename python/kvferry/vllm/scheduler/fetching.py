@@ -48,7 +48,7 @@ class Fetching:
     def __init__(self, caches: Caches, manager: Any, finder: Finder, min_tokens: int) -> None:
         """``manager`` is vLLM's KVCacheManager."""
         self._caches = caches
-        self._span = caches.common_span
+        self._span = caches.reused_span
         self._manager = manager
         self._finder = finder
         self._min_tokens = max(1, min_tokens)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 from vllm.v1.request import Request, RequestStatus
 
@@ -42,6 +43,8 @@ class SchedulerHalf:
         self._manager = manager
         self._watch = Watch()
         self._requests: set[str] = set()
+        #: Those whose last claim of tokens was for a fetch.
+        self._fetchers: WeakSet[Request] = WeakSet()
         self._writes = Writes(vllm_config.max_concurrent_batches) if orders_loads else None
         self._producer: Producer | None = None
         self._reuse: Reuse | None = None
@@ -103,9 +106,16 @@ class SchedulerHalf:
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """By a handoff, or else by a fetch. None means to ask again later."""
         tokens = self._consumer.tokens_to_load(request, cached_tokens)
+        self._fetchers.discard(request)
         if tokens == 0 and (fetching := self._fetching_for(request)):
-            tokens = fetching.tokens_to_fetch(request, cached_tokens)
+            if tokens := fetching.tokens_to_fetch(request, cached_tokens):
+                self._fetchers.add(request)
         return self._placeholders.allow(request, cached_tokens, tokens)
+
+    def loaded_groups(self, request: Request) -> tuple[int, ...]:
+        """vLLM zeroes or replays the others."""
+        fetches = request in self._fetchers
+        return tuple(one.index for one in self._caches.groups if one.is_reused or not fetches)
 
     def admit(self, request: Request, blocks: Any, tokens_to_load: int) -> None:
         if self._reuse is not None:
@@ -126,7 +136,7 @@ class SchedulerHalf:
         step.commands += self._consumer.take_commands()
         if self._reuse is not None:
             step.commands += self._reuse.fetching.take_commands()
-            step.changes = self._reuse.sharing.step(scheduled)
+            step.changes = self._reuse.sharing.step(output)
             self._shares_wait = False
         if self._writes is not None:
             step.commands = self._writes.hasten(output, step.commands)

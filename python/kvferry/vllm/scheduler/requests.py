@@ -67,6 +67,7 @@ def handoff_tokens(request: Request, caches: Caches) -> int:
     tokens: int = max(0, request.num_prompt_tokens - caches.tokens_left_to_decode)
     if caches.keeps_every_token:
         return tokens
+    tokens = tokens - tokens % caches.handoff_step or tokens
     # A window or a state describes one point in the prompt, so prefill must be able to stop there.
     wants_every_token = request.sampling_params.prompt_logprobs is not None
     cuts_media = any(

@@ -23,16 +23,16 @@ from kvferry.vllm.worker.shares import unshare_all
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
-# Other kinds drop or rewrite blocks while a request runs.
-_KINDS = ("FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager")
+# These leave gaps in a request's blocks, or keep some for all requests.
+_REFUSED = ("RSWA", "SinkFullAttention", "DFlash")
 
 
 def refuse_unsupported(vllm_config: Any, caches: Caches) -> None:
     remedy = 'remove "reuse" from kv_connector_extra_config'
     for group in caches.groups:
-        if group.vllm_kind not in _KINDS:
+        if group.vllm_kind.startswith(_REFUSED):
             raise Error(
-                "reuse needs full attention or MLA, but this model's cache group "
+                "reuse serves attention, windows and states, but this model's cache group "
                 f"{group.index} is a {group.vllm_kind}; {remedy}"
             )
     if len(caches.groups) < caches.total_groups:
@@ -49,6 +49,7 @@ class Reuse:
         self, settings: Settings, engine_id: str, caches: Caches, manager: Any, watch: Watch
     ) -> None:
         """``manager`` is vLLM's KVCacheManager."""
+        self._retries = caches.keeps_every_token
         self._lookahead = caches.lookahead_tokens
         self._media_from_ticket = settings.media_from_ticket
         self._manager = manager
@@ -69,7 +70,7 @@ class Reuse:
 
     def prefix_for_retry(self, request: Request, tokens: int) -> FullPrompt | None:
         """What to fetch if a ticket of so many tokens is spent."""
-        if not self.covers(request):
+        if not (self._retries and self.covers(request)):
             return None
         known = max(0, request.num_tokens - self._lookahead)
         return name_of(request, 0, min(tokens, known), self._lookahead)

@@ -9,13 +9,14 @@ accepted and any load into it has succeeded.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvferry.vllm.commands import Changes, Share
 from kvferry.vllm.groups import Caches
 from kvferry.vllm.patches import Patch, Watch
+from kvferry.vllm.scheduler.ends import End, Ends, Trail
 from kvferry.vllm.scheduler.prompts import name_of
 from kvferry.vllm.scheduler.stamps import travels
 
@@ -32,6 +33,7 @@ class _Run:
     #: What it began with. Another request or connector may still have been writing those blocks.
     start: int
     shared: int = 0
+    trail: Trail = field(default_factory=Trail)
 
 
 class Sharing:
@@ -39,12 +41,15 @@ class Sharing:
         """``manager`` is vLLM's KVCacheManager."""
         self._has_events = has_events
         self._caches = caches
-        self._span = caches.common_span
+        self._span = caches.reused_span
         self._manager = manager
         self._names = itertools.count()
         self._admitted: dict[str, tuple[Request, bool]] = {}
         self._runs: dict[str, _Run] = {}
         self._changes = Changes()
+        self._ends = Ends(caches, manager) if caches.end_groups else None
+        if self._ends is not None:
+            watch.before(Patch.SCHEDULE, self._schedules)
         watch.after(Patch.ALLOCATE, self._allocated, on=manager.block_pool)
         watch.after(Patch.RESET_POOL, self._was_reset, on=manager.block_pool)
 
@@ -61,7 +66,7 @@ class Sharing:
     def finish(self, request: Request) -> None:
         """Call before vLLM frees the request's blocks."""
         if run := self._runs.pop(request.request_id, None):
-            self._share(run)
+            self._share(run, is_last=True)
 
     def evict(self, block_ids: Iterable[int]) -> None:
         self._changes.evicted.update(block_ids)
@@ -78,20 +83,37 @@ class Sharing:
         changes.evicts_all = changes.clears_cache = False
         return reset
 
-    def step(self, scheduled: Container[str]) -> Changes | None:
-        """Call for each step, before the requests' counts of computed tokens include it."""
-        span = self._span
-        for run in self._runs.values():
-            if run.request.num_computed_tokens >= run.shared + span:
-                self._share(run)
+    def step(self, output: Any) -> Changes | None:
+        """Call with each step, before the requests' counts of computed tokens include it."""
+        scheduled = output.num_scheduled_tokens
+        if self._ends is None:
+            self._share_all()
         for request_id, (request, shareable) in self._admitted.items():
             if request_id in scheduled:
                 self._begin(request, shareable)
         self._admitted.clear()
+        if self._ends is not None:
+            for (
+                request_id,
+                found,
+            ) in output.kv_connector_block_state.boundary_state_offloads.items():
+                if run := self._runs.get(request_id):
+                    self._ends.snapped(run.trail, found)
         if not (self.busy or self._changes.evicted):
             return None
         changes, self._changes = self._changes, Changes()
         return changes
+
+    def _schedules(self, scheduler: Any, *_: object, **__: object) -> None:
+        """Windows and states are freed while a step is scheduled, so they are shared before."""
+        if scheduler.kv_cache_manager is self._manager:
+            self._share_all()
+
+    def _share_all(self) -> None:
+        span = self._span
+        for run in self._runs.values():
+            if run.request.num_computed_tokens >= run.shared + span or run.trail.snapshots:
+                self._share(run)
 
     def _allocated(self, blocks: Iterable[Any], *_: object) -> None:
         self.evict(block.block_id for block in blocks)
@@ -109,24 +131,40 @@ class Sharing:
         if shareable:
             self._runs[request.request_id] = _Run(str(next(self._names)), request, start)
 
-    def _share(self, run: _Run) -> None:
-        request = run.request
+    def _share(self, run: _Run, is_last: bool = False) -> None:
+        request, trail = run.request, run.trail
         # vLLM has taken rejected drafts off the first count by now. After a preemption it is 0.
         written = request.num_computed_tokens - request.num_in_flight_tokens
         lookahead = self._caches.lookahead_tokens
-        end = min(written - self._caches.unsettled_tokens, request.num_tokens - lookahead)
-        end -= end % self._span
-        if written <= run.start or end <= run.shared or not travels(request):
+        settled = min(written - self._caches.unsettled_tokens, request.num_tokens - lookahead)
+        if written <= run.start or not travels(request):
             return
+        if self._ends is not None:
+            self._ends.advance(trail, request, written, settled)
+        ends, trail.due = [*trail.due, trail.latest if is_last else None], []
+        for end in filter(None, ends):
+            if end.stands():
+                self._add(run, end.tokens, end)
+        if (tokens := settled - settled % self._span) > run.shared:
+            self._add(run, tokens, None)
+
+    def _add(self, run: _Run, tokens: int, end: End | None) -> None:
+        request, name, first = run.request, run.name, run.shared
+        if tokens < first:
+            # A share only goes forwards, so an earlier end point needs one of its own.
+            name, first = str(next(self._names)), 0
         tables = self._manager.get_blocks(request.request_id).blocks
-        blocks = []
+        blocks: list[list[int]] = []
         for group in self._caches.groups:
-            filled = tables[group.index][run.shared // group.span : end // group.span]
-            blocks.append([block.block_id for block in filled])
-        prompt = name_of(request, run.shared, end, lookahead)
-        hashes = self._hashes(request, run.shared, end) if self._has_events else []
-        self._changes.shares.append(Share(run.name, prompt, blocks, run.shared, hashes))
-        run.shared = end
+            if group.kind == "full":
+                filled = tables[group.index][first // group.span : tokens // group.span]
+                blocks.append([block.block_id for block in filled])
+            else:
+                blocks.append(end.ids(group) if end else [])
+        prompt = name_of(request, first, tokens, self._caches.lookahead_tokens)
+        hashes = self._hashes(request, first, tokens) if self._has_events else []
+        self._changes.shares.append(Share(name, prompt, blocks, first, hashes))
+        run.shared = max(tokens, run.shared)
 
     def _hashes(self, request: Request, start: int, end: int) -> list[bytes]:
         """vLLM may hash shorter stretches than blocks. A block then has the hash of its last."""

@@ -97,7 +97,10 @@ def describe(
                 pieces = [_attention(source, name, spec, places[name], shard)]
             for number, (group, parts) in enumerate(pieces):
                 alike.setdefault(group, []).append(Layer(index, parts, cache + number))
-        groups += [replace(group, layers=layers) for group, layers in alike.items()]
+        groups += [
+            replace(group, layers=layers, reused=source.is_reused)
+            for group, layers in alike.items()
+        ]
         sources += [source] * len(alike)
     layout = PoolLayout(
         layers=shard.layers + shard.draft_layers,

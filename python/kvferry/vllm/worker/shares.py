@@ -1,18 +1,10 @@
-"""A worker's half of sharing: it evicts before vLLM writes, and shares after the device has.
-
-A share waits for a fence, and its blocks may be handed out again meanwhile. So an eviction also
-cuts short each share that is still waiting.
-"""
+"""A worker's half of sharing: it evicts before vLLM writes, and shares after the device has."""
 
 from __future__ import annotations
 
-import itertools
 import logging
-import math
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 from kvferry.client.errors import Error
 from kvferry.client.rank import Rank
@@ -31,13 +23,6 @@ def unshare_all(_worker: object, clears_cache: bool) -> None:
         shares.evict_all(clears_cache)
 
 
-@dataclass
-class _Waiting:
-    fence: Fence
-    share: Share
-    tokens: int
-
-
 class Shares:
     def __init__(
         self,
@@ -53,16 +38,11 @@ class Shares:
         self._computed = computed
         self._rank = rank
         self._sources = sources
-        self._span = math.lcm(*(source.span for source in sources))
         self._fence = fence
-        self._waiting: deque[_Waiting] = deque()
+        #: Whether the engine must keep stepping, for shares that wait for the device.
+        self.busy = False
         self._last: Changes | None = None
         _in_process.add(self)
-
-    @property
-    def busy(self) -> bool:
-        """Whether the engine must keep stepping, for shares that wait for the device."""
-        return bool(self._waiting)
 
     def apply(self, changes: Changes | None) -> None:
         """Call before a step writes anything. A second call for the same step does nothing."""
@@ -73,41 +53,33 @@ class Shares:
             self.evict_all(changes.clears_cache)
         if changes.shares:
             fence = self._fence()
-            self._waiting += [_Waiting(fence, s, len(s.prompt.token_ids)) for s in changes.shares]
+            for share in changes.shares:
+                self._share(share, fence)
         if changes.evicted:
             self._rank.evict(changes.evicted)
-            for waiting in self._waiting:
-                self._cut(waiting, changes.evicted)
 
     def run_ready(self) -> None:
-        while self._waiting and self._waiting[0].fence():
-            waiting = self._waiting.popleft()
-            share, tokens = waiting.share, waiting.tokens
-            if not tokens or not self._computed(share.prompt.epoch):
-                continue
-            try:
-                self._rank.share(
-                    [share.blocks[one.index][: tokens // one.span] for one in self._sources],
-                    share.prompt.token_ids[:tokens],
-                    share.prompt.context,
-                    request_id=share.name,
-                    first_token=share.first_token,
-                    block_hashes=share.hashes,
-                )
-            except Error as error:
-                logger.error("kvferry: cannot share a prefix: %s", error)
+        self.busy = self.busy and self._rank.send_shares()
 
     def evict_all(self, clears_cache: bool = False) -> None:
-        self._waiting.clear()
         if clears_cache:
             self._rank.clear_cache()
         else:
             self._rank.evict_all()
 
-    def _cut(self, waiting: _Waiting, evicted: Set[int]) -> None:
-        for source in self._sources:
-            blocks = waiting.share.blocks[source.index]
-            if not evicted.isdisjoint(blocks):
-                kept = itertools.takewhile(lambda block: block not in evicted, blocks)
-                tokens = len(list(kept)) * source.span
-                waiting.tokens = min(waiting.tokens, tokens - tokens % self._span)
+    def _share(self, share: Share, fence: Fence) -> None:
+        if not self._computed(share.prompt.epoch):
+            return
+        self.busy = True
+        try:
+            self._rank.share(
+                [share.blocks[source.index] for source in self._sources],
+                share.prompt.token_ids,
+                share.prompt.context,
+                request_id=share.name,
+                first_token=share.first_token,
+                block_hashes=share.hashes,
+                written=fence,
+            )
+        except Error as error:
+            logger.error("kvferry: cannot share a prefix: %s", error)

@@ -228,8 +228,10 @@ class Transfers:
         if self._weights.has_weights_of(prompt.epoch):
             lists, sources = self._lists(fetch.blocks), [fetch.source]
             try:
+                # vLLM has blocks for a window only where it has been told that the fetch ends.
+                exact = bool(self._caches.end_groups)
                 return self.rank.fetch(
-                    name, lists, prompt.token_ids, sources, prompt.context, cached
+                    name, lists, prompt.token_ids, sources, prompt.context, cached, exact=exact
                 )
             except Error as error:
                 logger.error("kvferry: cannot fetch for %r: %s", name, error)

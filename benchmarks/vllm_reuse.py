@@ -10,6 +10,8 @@ plus decode's own time to its first token.
 `costs` compares two engines that differ only in reuse, and two that differ only in their sidecars'
 cache, in alternate rounds. Their model is tiny, so that a step is as short as on a fast GPU and the
 connector's part in it is at its largest.
+
+With `--hybrid`, both use a tiny model with windows or with states instead.
 """
 
 from __future__ import annotations
@@ -113,10 +115,10 @@ def chat(mode: str, args: argparse.Namespace) -> Json:
     # A token of this model takes 45 KiB, and the stock connector keeps each turn's blocks.
     flags = {"max_model_len": length, "kv_cache_memory_bytes": (3 * length + 1024) * (45 << 10)}
     with engines(args) as started:
-        prefills = [
-            started.add(rig.SMOL, mode, "kv_producer", **flags) for _ in range(args.replicas)
-        ]
-        decode = started.add(rig.SMOL, mode, "kv_consumer", **flags)
+        model = tiny.save(args.hybrid, started.folder / "model") if args.hybrid else rig.SMOL
+        flags |= {"skip_tokenizer_init": True} if args.hybrid else {}
+        prefills = [started.add(model, mode, "kv_producer", **flags) for _ in range(args.replicas)]
+        decode = started.add(model, mode, "kv_consumer", **flags)
         started.wait_ready()
         # Each replica meets decode, and makes its connections in both directions.
         for prefill in prefills:
@@ -126,7 +128,9 @@ def chat(mode: str, args: argparse.Namespace) -> Json:
         turns: list[Json] = []
         user = random.Random(1)
         for number in range(args.turns):
-            history += user.choices(range(1000, 40000), k=args.new_tokens)
+            history += user.choices(
+                range(3, tiny.VOCABULARY) if args.hybrid else range(1000, 40000), k=args.new_tokens
+            )
             prefill, carried = (
                 prefills[number % args.replicas],
                 turns[-1]["carried"] if turns else {},
@@ -177,7 +181,7 @@ def compare(measure: Callable[[Any], float], off: Any, on: Any, rounds: int) -> 
 def costs(args: argparse.Namespace) -> Json:
     print("costs", file=sys.stderr)
     with engines(args) as started:
-        model = tiny.save("dense", started.folder / "model")
+        model = tiny.save(args.hybrid or "dense", started.folder / "model")
         flags = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 32 << 20}
         off, on = (started.add(model, mode, "kv_producer", **flags) for mode in MODES[:2])
         keeping = started.add(model, "cache", "kv_producer", **flags)
@@ -190,8 +194,15 @@ def costs(args: argparse.Namespace) -> Json:
             "step_ms": compare(step_ms, off, on, args.rounds),
             "keeping_ms": compare(step_ms, on, keeping, args.rounds),
             "miss_ms": compare(miss_ms, off, on, args.rounds),
-            "fetch_ms": round(statistics.median(fetch_ms(on, peer) for _ in range(args.rounds)), 2),
-        }
+        } | (
+            {}
+            if args.hybrid
+            else {
+                "fetch_ms": round(
+                    statistics.median(fetch_ms(on, peer) for _ in range(args.rounds)), 2
+                )
+            }
+        )
 
 
 def show(results: Json, args: argparse.Namespace) -> None:
@@ -210,12 +221,14 @@ def show(results: Json, args: argparse.Namespace) -> None:
         for name, key in zip(names, ("step_ms", "keeping_ms", "miss_ms"), strict=True):
             times = cost[key]
             print(row(name, *times.values(), f"{times['added'] / times['off']:.1%}"))
-        print(row(f"a fetch of {2 * BLOCK} tokens", "", "", cost["fetch_ms"], ""))
+        if "fetch_ms" in cost:
+            print(row(f"a fetch of {2 * BLOCK} tokens", "", "", cost["fetch_ms"], ""))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=("chat", "costs"))
+    parser.add_argument("--hybrid", choices=("window", "state"))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--replicas", type=int, default=1, choices=(1, 2), help="of prefill")
     parser.add_argument("--turns", type=int, default=6)

@@ -83,7 +83,7 @@ def churn_cache(source):
 
 
 def churn_ends(source):
-    """Overwrites the window or the state of a prompt, and puts it back. Its cache loses both too."""
+    """Overwrites a prompt's window or state, and puts it back. Its cache loses both too."""
     rank, lists = source.rank, source.compute(PROMPT)
     right = [rank.layer(group)[:].copy() for group in range(len(lists))]
     parent, rng = os.getppid(), random.Random(0)

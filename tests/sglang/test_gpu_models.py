@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 from rig import gpu_models
-from rig.engine import Engine, request
+from rig.engine import REUSE, Engine, request
 from rig.seeded import send_both
+
+from harness import wait_for
+from harness.fleet import keeping
 
 pytestmark = pytest.mark.long
 
@@ -23,13 +26,12 @@ MODELS = {
 _seeds = itertools.count(10)
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def engines(site, request):
-    config, page, *own_flags = MODELS[request.param]
-    flags = {
-        "model": gpu_models.save_config(config, Path(site.folder) / request.param),
+def flags_of(site, name):
+    config, page, *_ = MODELS[name]
+    return {
+        "model": gpu_models.save_config(config, Path(site.folder) / name),
         "main": "checked_server",
-        "env": {"SGLANG_KVFERRY_MODEL": request.param},
+        "env": {"SGLANG_KVFERRY_MODEL": name},
         "load_format": "dummy",
         "dtype": "bfloat16",
         "page_size": page,
@@ -39,6 +41,11 @@ def engines(site, request):
         "skip_tokenizer_init": True,
         "skip_server_warmup": True,
     }
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def engines(site, request):
+    flags, own_flags = flags_of(site, request.param), MODELS[request.param][2:]
     with ExitStack() as stack:
         pair = [
             stack.enter_context(Engine(site, mode, site.sidecar(transport="tcp"), **flags | own))
@@ -68,3 +75,21 @@ def test_requests_side_by_side_keep_their_own_rings(engines):
     assert_right(engines, [[next(_seeds)] * length for length in range(250, 700, 61)])
     for engine in engines:
         engine.wait_idle()
+
+
+@pytest.mark.parametrize("name", ["deepseek", "minimax"])
+def test_every_position_that_attention_reads_is_fetched_after_it_was_overwritten(site, name):
+    sidecar, seed = keeping(site, cache_size="1GiB"), next(_seeds)
+
+    def cached(tokens):
+        reply = engine.send(request(tokens, 6, return_logprob=False)).result().json()
+        assert reply["output_ids"] == tokens[:1] * 6 and "wrong: " not in engine.log()
+        wait_for(lambda: not sidecar.cache()["waiting_blocks"], "the copies")
+        engine.wait_idle()
+        return reply["meta_info"]["cached_tokens"]
+
+    with Engine(site, None, sidecar, **flags_of(site, name) | REUSE) as engine:
+        engine.wait_ready()
+        for length, reused in ((2 * CHUNK + 9, 0), (4 * CHUNK + 3, 2 * CHUNK), (1100, 4 * CHUNK)):
+            assert cached([seed] * length) == reused
+            cached([next(_seeds)] * 6 * CHUNK)

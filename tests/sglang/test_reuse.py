@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
-from rig.engine import PAGE, Engine, Router, logprobs, prompt, request
+from rig.engine import PAGE, REUSE, Engine, Router, logprobs, prompt, request
 from rig.seeded import VOCABULARY, assert_right, save, seeded, with_states, with_windows
 
 from harness import wait_for
@@ -11,13 +11,7 @@ from harness.fleet import fleet
 
 pytestmark = pytest.mark.long
 
-LINKED = {
-    "enable_unified_cache_external_linker": True,
-    "unified_cache_external_linker_backend": "dynamic",
-    "unified_cache_external_linker_config": {
-        "linker_module_path": "kvferry.sglang.linker",
-        "linker": "Linker",
-    },
+LINKED = REUSE | {
     "env": {"SGLANG_KVFERRY_REUSE_MIN_TOKENS": "1"},
     "skip_tokenizer_init": True,
     "chunked_prefill_size": 64,

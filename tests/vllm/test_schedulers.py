@@ -1,4 +1,4 @@
-"""Runs scheduler_checks.py and reuse_checks.py on each version of vLLM, in a process of its own."""
+"""Runs the files of checks on each version of vLLM, in a process of its own."""
 
 from pathlib import Path
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from typing import cast
 
 from kvferry.client.errors import Error
 from kvferry.client.ids import BlockIds, Blocks, TokenIds, copy_blocks, has_repeats, read_blocks
@@ -51,7 +52,7 @@ class Prefixes:
         tokens = self._whole(token_ids, min([max(0, MAX_REUSED_TOKENS - first_token), *room]))
         end = first_token + len(tokens)
         ends = [ids for group, ids in lists if group.reused and group.kind != "full"]
-        is_end = bool(end and ends and all(map(len, ends))) and len(tokens) == len(token_ids)
+        is_end = bool(end and ends and all(map(len, ends))) and len(tokens) == _length(token_ids)
         blocks = []
         for group, ids in lists:
             if not group.reused or not (is_end or group.kind == "full"):
@@ -69,10 +70,10 @@ class Prefixes:
         lists = list(zip(self.groups, self._pool.lists(read_blocks(block_ids)), strict=True))
         room = (len(ids) * g.span for g, ids in lists if g.reused and g.kind != "state")
         tokens = self._whole(token_ids, min([MAX_REUSED_TOKENS, *room]))
-        if exact and len(tokens) != len(token_ids):
+        if exact and len(tokens) != _length(token_ids):
             raise Error(
                 f"an exact fetch needs whole blocks of {self.step} tokens, and ids for all; these "
-                f"cover {len(tokens)} of {len(token_ids)}"
+                f"cover {len(tokens)} of {_length(token_ids)}"
             )
         blocks, lent = [], []
         for group, ids in lists:
@@ -90,6 +91,10 @@ class Prefixes:
     def _whole(self, token_ids: TokenIds, most: int) -> Tokens:
         tokens = first_tokens(token_ids, most)
         return tokens[: len(tokens) - len(tokens) % self.step]
+
+
+def _length(token_ids: TokenIds) -> int:
+    return len(cast(Sized, token_ids))
 
 
 def _kept(group: Group, ids: Blocks, end: int) -> Blocks:

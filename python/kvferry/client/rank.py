@@ -387,7 +387,7 @@ class Rank:
     ) -> Future[Outcome]:
         """Takes the longest prefix on offer into ``block_ids``, which are lent as for a load.
 
-        With ``exact`` it takes only a prefix of all the tokens, and ids before a window are ignored.
+        With ``exact`` it takes only a prefix of all the tokens, and ignores ids before a window.
         """
         reuse = self._reusing()
         cached = _check_cached(cached_tokens)

@@ -1,6 +1,6 @@
 """SGLang's external linker, through which a waiting request fetches its prefix.
 
-SGLang allocates the pages, agrees among its ranks on whether they arrived, and computes them if not.
+SGLang allocates the pages, has its ranks agree on whether they arrived, and computes them if not.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Linker(UnifiedCacheLinker):  # type: ignore[misc]
     layer_done_counter = None
     #: SGLang leaves out the windows that are not named here.
     pools: ClassVar[dict[Any, None]] = {PoolName.KV: None, PoolName.SWA: None}
-    #: Set by the plugin, since SGLang builds a linker before the rank attaches, and may do so again.
+    #: The plugin sets it, since SGLang builds a linker before the rank attaches.
     reuse: ClassVar[Reuse | None] = None
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -94,6 +94,7 @@ class Linker(UnifiedCacheLinker):  # type: ignore[misc]
         size, count = reuse.page_size, int(least)
 
         def submit(transfers: list[Any]) -> Future[bool]:
+            assert named is not None
             indices = {name: one.device_indices for name, one in _by_pool(transfers).items()}
             lists = reuse.lists.by_kind(
                 [SPARE_BLOCK] * (cached // size) + pages_of(indices[PoolName.KV], size),

@@ -60,6 +60,15 @@ _DEFAULTS = {
     "sleep_on_idle": True,
     "admin_api_key": _KEY,
 }
+#: The flags that turn reuse on.
+REUSE = {
+    "enable_unified_cache_external_linker": True,
+    "unified_cache_external_linker_backend": "dynamic",
+    "unified_cache_external_linker_config": {
+        "linker_module_path": "kvferry.sglang.linker",
+        "linker": "Linker",
+    },
+}
 _MAIN = "sglang.launch_server"
 _START_SECONDS = 600
 _numbers = itertools.count(1)

@@ -9,6 +9,7 @@ import sys
 import zlib
 from typing import NamedTuple
 
+import page_hashes
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -171,6 +172,7 @@ for kernel in (
 # DeepSeek V4's cache is in FP8, which SGLang allows on a CPU only with AMX's kernels.
 kv_cache_configurator.cpu_has_amx_support = lambda: True
 kv_cache_configurator.attention_backends = lambda: ("intel_amx", "intel_amx")
+page_hashes.install()
 EagerRunner.execute = _execute
 attention_backend_setup._build_resolved_backend = lambda model_runner, **_: TorchNativeAttnBackend(
     model_runner

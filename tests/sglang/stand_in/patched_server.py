@@ -5,14 +5,13 @@ memory. Each of an engine's processes imports this again, as its main module.
 """
 
 import copy
-import hashlib
 import sys
 from types import SimpleNamespace
 
+import page_hashes
 import torch
 from sglang.kernels.ops.attention.fla.fused_norm_gate import FusedRMSNormGated
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from sglang.srt.mem_cache.cpp_utils import native_hash
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 from torch.nn import functional
 
@@ -41,16 +40,6 @@ def _gated_norm(self, x, gate):
     return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps) * functional.silu(gate)
 
 
-def _hash(tokens, length, width, is_bigram, digest, page_size):
-    """SGLang compiles this at first use. A linker needs the hashes, and kvferry reads none."""
-    hashes = []
-    for first in range(0, length, page_size or length):
-        page = list(tokens[first : first + (page_size or length) + is_bigram])
-        digest = hashlib.sha256((digest or b"") + repr(page).encode()).digest()
-        hashes.append(digest.hex())
-    return hashes if page_size else hashes[0]
-
-
 def _unpinned(make):
     return lambda *args, pin_memory=False, **options: make(*args, **options)
 
@@ -58,7 +47,7 @@ def _unpinned(make):
 # SGLang's LoRA layers ask for pinned memory whatever the device.
 torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
 torch.Tensor.pin_memory = lambda self: self
-native_hash._load_native_hash_module = lambda: SimpleNamespace(get_hash=_hash)
+page_hashes.install()
 FusedRMSNormGated.forward = _gated_norm
 TorchNativeAttnBackend.forward_extend = _patch(TorchNativeAttnBackend.forward_extend)
 TorchNativeAttnBackend.forward_decode = _patch(TorchNativeAttnBackend.forward_decode)

@@ -30,6 +30,7 @@ _NEWEST = hasattr(interface, "KVCacheGroup")
 _LAYERS = {"full": "model.layers.0.self_attn.attn", "ring": "model.layers.1.indexer.ring"}
 # A window that the prefix cache does not keep, as DeepSeek V4.1 has.
 _LAYERS["replayed"] = "model.layers.1.self_attn.attn"
+_LAYERS["window"] = "model.layers.1.window.attn"
 # A DFlash drafter's window, of which only the tail of each chunk has blocks.
 _LAYERS["drafted"] = "model.layers.1.draft.attn"
 _names = itertools.count()
@@ -44,18 +45,21 @@ def _group(kind):
     size = RING if kind == "ring" else BLOCK
     shape = {"block_size": size, "num_kv_heads": 1, "head_size": BLOCK // size}
     shape["dtype"] = torch.float32
-    window = {"sliding_window": WINDOW, "bounded_replay": True}
+    window = {
+        "sliding_window": WINDOW,
+    }
+    window |= {"bounded_replay": True} if kind == "replayed" else {}
     if kind == "drafted":
         layer = managers.DFlashSlidingWindowManager.layer_config(
             interface.AttentionSpec(**shape), sliding_window=WINDOW, num_speculative_tokens=2
         )
         return interface.KVCacheGroup.from_layers({_LAYERS[kind]: layer})
-    if kind == "replayed" and _NEWEST:
+    if kind in ("window", "replayed") and _NEWEST:
         layer = managers.SlidingWindowManager.layer_config(
             interface.AttentionSpec(**shape), **window
         )
         return interface.KVCacheGroup.from_layers({_LAYERS[kind]: layer})
-    if kind == "replayed":
+    if kind in ("window", "replayed"):
         spec = interface.SlidingWindowMLASpec(**shape, **window)
         return interface.KVCacheGroupSpec([_LAYERS[kind]], spec)
     if _NEWEST:
@@ -221,6 +225,8 @@ class Stepped:
             if new:
                 # A ring holds the group of tokens that is still open.
                 first = (new.stop - 1) // RING * RING if ring else 0
+                if kind == "window":
+                    first = max(0, new.start + 1 - WINDOW)
                 if kind == "replayed":
                     first = max(request.replay_start, new.start + 1 - WINDOW)
                 if kind == "drafted":

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @dataclass
 class End:
     tokens: int
-    #: By vLLM's group: the place of its first block, and each block with the hash that it must keep.
+    #: By vLLM's group: its first block's place, and each block with the hash that it must keep.
     blocks: dict[int, tuple[int, list[tuple[Any, Any]]]]
 
     def ids(self, group: CacheGroup) -> list[int]:
@@ -67,7 +67,7 @@ class Ends:
                 trail.snapshots.setdefault(tokens, {})[group] = self._pool.blocks[block_id]
 
     def advance(self, trail: Trail, request: Request, written: int, settled: int) -> None:
-        """Call before vLLM frees what lies behind ``written``. No page is final after ``settled``."""
+        """Call before vLLM frees what is behind ``written``. Pages are final up to ``settled``."""
         last = self._whole(settled)
         if last <= trail.passed and not trail.snapshots:
             return
@@ -147,7 +147,7 @@ class Ends:
         needless = [trail.cached.pop(one) for one in trail.cached.keys() - needed]
         if blocks := [block for block, name in needless if block.block_hash == name]:
             self._pool.evict_blocks({block.block_id for block in blocks})
-            # Those that are free go back to the front of the queue, so no cached block goes for them.
+            # The free ones go back to the front of the queue, so no cached block goes for them.
             self._pool.touch(blocks)
             self._pool.free_blocks(blocks)
         trail.latest = None if is_due else end

@@ -108,7 +108,8 @@ class SchedulerHalf:
         tokens = self._consumer.tokens_to_load(request, cached_tokens)
         self._fetchers.discard(request)
         if tokens == 0 and (fetching := self._fetching_for(request)):
-            if tokens := fetching.tokens_to_fetch(request, cached_tokens):
+            tokens = fetching.tokens_to_fetch(request, cached_tokens)
+            if tokens:
                 self._fetchers.add(request)
         return self._placeholders.allow(request, cached_tokens, tokens)
 

@@ -336,7 +336,8 @@ def test_a_share_waits_for_the_device_and_keeps_an_idle_engine_stepping(pair, mo
     pair.serves(source, source.add(new_prompt(3 * BLOCK + 1)))
     for _ in range(9):
         source.step()
-    assert not source.shared and not source.idle()
+    assert not asker.rank.lookup(prompt, source.hint["kvferry_sources"]).result()
+    assert not source.idle()
     device.caught_up = True
     rest(pair)
     assert takes(pair, asker, source.hint, prompt) == 4 * BLOCK

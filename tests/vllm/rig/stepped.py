@@ -106,6 +106,7 @@ class Stepped:
             layer = SimpleNamespace(get_attn_backend=lambda: backend)
             config.compilation_config.static_forward_context[name] = layer
         layout = interface.KVCacheConfig(blocks + 1, tensors, [_group(kind) for kind in kinds])
+        layout.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
         with set_current_vllm_config(config):
             _join_a_world_of_one(model / "store")
             self.worker = KVConnectorFactory.create_connector(

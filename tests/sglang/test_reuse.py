@@ -7,7 +7,7 @@ from rig.engine import PAGE, REUSE, Engine, Router, logprobs, prompt, request
 from rig.seeded import VOCABULARY, assert_right, save, seeded, with_states, with_windows
 
 from harness import wait_for
-from harness.fleet import fleet
+from harness.fleet import fleet, keeping
 
 pytestmark = pytest.mark.long
 
@@ -27,7 +27,7 @@ MODELS = {
 
 
 class Chat:
-    """Prefill at TP 2 and decode at TP 1 behind the router, and then a plain engine."""
+    """Prefill at TP 2 and decode at TP 1 behind the router, or plain engines."""
 
     def __init__(self, site, stack, kind):
         make, self._flags = MODELS[kind]
@@ -69,17 +69,43 @@ def test_a_chat_computes_only_what_is_new_through_a_flush_and_the_death_of_its_e
         chat = Chat(site, stack, kind)
         chat.start()
         histories = [chat.turn(chat.router, [], 90)]
-        for number in range(3):
+        for number in range(5):
             histories.append(chat.turn(chat.router, histories[-1]))
             if number == 1:
                 wait_for(chat.prefill.flush, "prefill's cache to be emptied")
-        stack.close()
-        plain = chat.engine(None, chat.sidecars[0]).wait_ready()
-        chat.turn(plain, chat.turn(plain, histories[-1]))
+            if number == 2:
+                stack.close()
+                chat.start()
 
-        wait_for(plain.flush, "the cache to be emptied")
-        edited = histories[1] + prompt(30, VOCABULARY)
-        assert 30 <= chat.ask(plain, edited)[1] <= 30 + chat.page
-        salted = plain.send(request(edited, cache_salt="another")).result()
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_plain_engine_reuses_up_to_an_edit_and_computes_what_a_dying_source_owed(site, kind):
+    with ExitStack() as stack:
+        chat = Chat(site, stack, kind)
+        far = keeping(site, start=False, cache_size="256MiB")
+        proxy = site.proxy(far)
+        far.flags["advertise"] = proxy.address
+        far.start()
+        near = keeping(site, cache_size="0", reuse_from=proxy.address)
+        chat.sidecars = [far]
+        source, asker = (chat.engine(None, sidecar) for sidecar in (far, near))
+        first = chat.turn(source.wait_ready(), [], 90)
+        second = chat.turn(source, first, 60)
+        wait_for(source.flush, "the source's cache to be emptied")
+
+        edited = second[: len(first) + 30] + prompt(9, VOCABULARY)
+        reused = len(edited) - chat.ask(asker.wait_ready(), edited)[1]
+        most = len(first) + (30 if kind == "attention" else -1)
+        assert reused == most // chat.page * chat.page
+        salted = asker.send(request(second, cache_salt="another")).result()
         assert salted.json()["meta_info"]["cached_tokens"] == 0
-        plain.wait_idle()
+
+        asker.wait_idle()
+        proxy.allow(data=4096)
+        sent = asker.send(request(second))
+        wait_for(proxy.held, "the fetch to be under way")
+        far.kill()
+        proxy.cut()
+        assert_right(chat.model, second, logprobs(sent))
+        assert sent.result().json()["meta_info"]["cached_tokens"] == 0
+        asker.wait_idle()

@@ -20,6 +20,7 @@ QWEN = {"disable_radix_cache": True, "max_mamba_cache_size": 32, "disable_multim
 #: Each with its page size, prefill's flags and decode's. On CPU, DeepSeek V4 has no TP.
 MODELS = {
     "deepseek": (gpu_models.DEEPSEEK, 256, {"pp_size": 2}, {}),
+    "latents": (gpu_models.LATENTS, 64, {"tp_size": 2}, CACHED),
     "minimax": (gpu_models.MINIMAX, 128, {"tp_size": 2}, CACHED),
     "qwen": (gpu_models.QWEN, 64, QWEN | {"tp_size": 2, "pp_size": 2}, QWEN),
 }
@@ -77,7 +78,7 @@ def test_requests_side_by_side_keep_their_own_rings(engines):
         engine.wait_idle()
 
 
-@pytest.mark.parametrize("name", ["deepseek", "minimax"])
+@pytest.mark.parametrize("name", ["deepseek", "latents", "minimax"])
 def test_every_position_that_attention_reads_is_fetched_after_it_was_overwritten(site, name):
     sidecar, seed = keeping(site, cache_size="1GiB"), next(_seeds)
 

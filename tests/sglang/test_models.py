@@ -3,10 +3,16 @@
 from contextlib import contextmanager
 
 import pytest
-import torch
 from rig.engine import Engine, prompt, refusal, request
-from rig.seeded import VOCABULARY, assert_serves, save, seeded, send_both, with_states, with_windows
-from safetensors.torch import save_file
+from rig.seeded import (
+    VOCABULARY,
+    assert_serves,
+    save,
+    send_both,
+    with_drafter,
+    with_states,
+    with_windows,
+)
 
 from harness import wait_for
 
@@ -44,21 +50,8 @@ def mamba(site):
 
 @pytest.fixture(scope="module")
 def eagle(site):
-    """The drafter is the target's one layer over again, so it guesses well if it has its cache."""
-    model = seeded("llama", num_hidden_layers=1)
-    # EAGLE's first layer has no norm, and these embeddings need none.
-    embeddings = model.model.embed_tokens.weight.data
-    embeddings /= embeddings.square().mean(-1, keepdim=True).sqrt()
-    weights = {n: w for n, w in model.model.state_dict().items() if "input_layernorm" not in n}
-    del weights["norm.weight"]
-    weights |= {"fc.weight": torch.eye(256, 512), "fc.bias": torch.zeros(256)}
-    draft = save(model, site, "draft")
-    save_file(weights, draft / "model.safetensors")
-    config = draft / "config.json"
-    config.write_text(config.read_text().replace("LlamaForCausalLM", "LlamaForCausalLMEagle"))
-    flags = {"algorithm": "EAGLE", "draft_model_path": draft, "num_steps": 1, "eagle_topk": 1}
-    flags = {f"speculative_{name}": value for name, value in flags.items()}
-    with pair(site, model, "eagle", speculative_num_draft_tokens=2, **flags) as started:
+    model, flags = with_drafter(site)
+    with pair(site, model, "eagle", **flags) as started:
         yield started
 
 

@@ -4,7 +4,15 @@ from contextlib import ExitStack
 
 import pytest
 from rig.engine import PAGE, REUSE, Engine, Router, logprobs, prompt, request
-from rig.seeded import VOCABULARY, assert_right, save, seeded, with_states, with_windows
+from rig.seeded import (
+    VOCABULARY,
+    assert_right,
+    save,
+    seeded,
+    with_drafter,
+    with_states,
+    with_windows,
+)
 
 from harness import wait_for
 from harness.fleet import fleet, keeping
@@ -95,7 +103,7 @@ def test_a_plain_engine_reuses_up_to_an_edit_and_computes_what_a_dying_source_ow
 
         edited = second[: len(first) + 30] + prompt(9, VOCABULARY)
         reused = len(edited) - chat.ask(asker.wait_ready(), edited)[1]
-        most = len(first) + (30 if kind == "attention" else -1)
+        most = len(first) + (-1 if kind in ("windows", "states") else 30)
         assert reused == most // chat.page * chat.page
         salted = asker.send(request(second, cache_salt="another")).result()
         assert salted.json()["meta_info"]["cached_tokens"] == 0
@@ -109,3 +117,19 @@ def test_a_plain_engine_reuses_up_to_an_edit_and_computes_what_a_dying_source_ow
         assert_right(chat.model, second, logprobs(sent))
         assert sent.result().json()["meta_info"]["cached_tokens"] == 0
         asker.wait_idle()
+
+
+def test_a_drafter_gets_its_pages_with_the_targets(site):
+    (model, flags), (sidecar,) = with_drafter(site), fleet(site, 1, cache_size="256MiB")
+    tokens = prompt(12 * PAGE + 5, VOCABULARY)
+    with Engine(site, None, sidecar, save(model, site, "eagle"), **LINKED | flags) as engine:
+        engine.wait_ready().logprobs(request(tokens))
+        wait_for(lambda: sidecar.cache()["blocks"] >= 12, "the copies")
+        engine.wait_idle()
+        # This takes the pages that the prompt had.
+        engine.logprobs(request(prompt(20 * PAGE, VOCABULARY)))
+        engine.wait_idle()
+        assert_right(model, tokens, logprobs(sent := engine.send(request(tokens, 41))))
+        said = sent.result().json()["meta_info"]
+        # Right guesses alone take 20 passes, and wrong ones 40.
+        assert said["cached_tokens"] == 12 * PAGE and said["spec_verify_ct"] <= 28

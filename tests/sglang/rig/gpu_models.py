@@ -82,8 +82,20 @@ QWEN = {
     "vision_config": {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 4},
 }
 
+LATENTS = _COMMON | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 4,
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 4),
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"), 32),
+    "q_lora_rank": None,
+    "moe_layer_freq": 1,
+    # On a CPU, SGLang has only this kind of position table for it.
+    "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
+}
+
 
 def save_config(config, folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder

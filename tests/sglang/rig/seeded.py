@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rig.engine import logprobs, request
@@ -69,3 +70,24 @@ def with_states():
         if name.endswith("A_log"):
             weight.data.fill_(-3)
     return model
+
+
+def with_drafter(site):
+    """The drafter is the target's one layer over again, so it guesses well if it has its cache.
+
+    Returns the target, and the flags.
+    """
+    model = seeded("llama", num_hidden_layers=1)
+    # EAGLE's first layer has no norm, and these embeddings need none.
+    embeddings = model.model.embed_tokens.weight.data
+    embeddings /= embeddings.square().mean(-1, keepdim=True).sqrt()
+    weights = {n: w for n, w in model.model.state_dict().items() if "input_layernorm" not in n}
+    del weights["norm.weight"]
+    weights |= {"fc.weight": torch.eye(256, 512), "fc.bias": torch.zeros(256)}
+    draft = save(model, site, "draft")
+    save_file(weights, draft / "model.safetensors")
+    config = draft / "config.json"
+    config.write_text(config.read_text().replace("LlamaForCausalLM", "LlamaForCausalLMEagle"))
+    flags = {"algorithm": "EAGLE", "draft_model_path": draft, "num_steps": 1, "eagle_topk": 1}
+    flags = {f"speculative_{name}": value for name, value in flags.items()}
+    return model, flags | {"speculative_num_draft_tokens": 2}

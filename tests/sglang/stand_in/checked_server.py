@@ -50,6 +50,12 @@ def _keys_and_values(pool, layer, slots):
         yield Place(f"{name} {layer}", _rows(buffer, heads), slots.__getitem__, first_head=first)
 
 
+def _latents(runner, row, slots, tokens):
+    pool = runner.token_to_kv_pool
+    for layer in range(pool.start_layer, pool.end_layer):
+        yield Place(f"latent {layer}", _rows(pool.get_key_buffer(layer)), slots.__getitem__)
+
+
 def _minimax(runner, row, slots, tokens):
     pool = runner.token_to_kv_pool
     for layer in range(pool.start_layer, pool.end_layer):
@@ -117,6 +123,7 @@ def _deepseek(runner, row, slots, tokens):
 
 
 _PLACES = {
+    "MLATokenToKVPool": _latents,
     "MiniMaxSparseKVPool": _minimax,
     "QSATokenToKVPool": _qwen,
     "DeepSeekV4TokenToKVPool": _deepseek,

@@ -4,7 +4,7 @@
       'ip link set lo up && .venv-sglang-1.0.1/bin/python benchmarks/sglang_reuse.py'
 
 Each turn of a chat goes to the other of two plain replicas, on a tiny model with windows. Steps are
-timed in alternate rounds on an engine with reuse and on one with no plugin.
+timed in alternate rounds on the engines with reuse and on two with no plugin.
 """
 
 from __future__ import annotations
@@ -69,7 +69,12 @@ def main() -> None:
         for engine in on + off:
             step_ms(engine.wait_ready())
         chats = {"no reuse": chat(off), "reuse": chat(on)}
-        steps = [(step_ms(off[0]), step_ms(on[0])) for _ in range(rounds)]
+        steps = []
+        for number in range(rounds):
+            # Two equal engines differ by a few percent, so both of each kind take part.
+            order = on + off if number % 2 else off + on
+            times = {engine: step_ms(engine) for engine in order}
+            steps.append([statistics.mean(times[one] for one in kind) for kind in (off, on)])
     for name, (computed, milliseconds) in chats.items():
         print(f"{name}: {computed} tokens computed, later turns' TTFT {milliseconds:.0f} ms")
     plain = statistics.median(without for without, _ in steps)

@@ -112,7 +112,8 @@ class Sharing:
     def _share_all(self) -> None:
         span = self._span
         for run in self._runs.values():
-            if run.request.num_computed_tokens >= run.shared + span or run.trail.snapshots:
+            seen = max(run.shared, run.trail.passed)
+            if run.request.num_computed_tokens >= seen + span or run.trail.snapshots:
                 self._share(run)
 
     def _allocated(self, blocks: Iterable[Any], *_: object) -> None:
@@ -139,14 +140,16 @@ class Sharing:
         settled = min(written - self._caches.unsettled_tokens, request.num_tokens - lookahead)
         if written <= run.start or not travels(request):
             return
-        if self._ends is not None:
-            self._ends.advance(trail, request, written, settled)
+        if self._ends is None:
+            if (tokens := settled - settled % self._span) > run.shared:
+                self._add(run, tokens, None)
+            return
+        # Attention past the last end point is of no use, so it waits for the next.
+        self._ends.advance(trail, request, written, settled)
         ends, trail.due = [*trail.due, trail.latest if is_last else None], []
         for end in filter(None, ends):
             if end.stands():
                 self._add(run, end.tokens, end)
-        if (tokens := settled - settled % self._span) > run.shared:
-            self._add(run, tokens, None)
 
     def _add(self, run: _Run, tokens: int, end: End | None) -> None:
         request, name, first = run.request, run.name, run.shared

@@ -7,10 +7,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use super::{
-    index::{Generation, Share},
-    shape::Shape,
-};
+use super::{generation::Generation, index::Share, shape::Shape};
 use crate::layout::BlockId;
 
 /// Memory is taken for this many blocks at a time, when the first of them is shared.

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use super::{
     chain::Key,
-    index::{Generation, Shared},
+    generation::{Generation, Shared},
     shape::Shape,
 };
 use crate::layout::{BlockId, Tokens};

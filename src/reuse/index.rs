@@ -8,19 +8,13 @@ use std::{collections::HashMap, ops::Range};
 use super::{
     chain::{Chain, Key},
     ends::{End, Ends, MAX_ENDS},
+    generation::{Generation, Shared},
     shape::Shape,
 };
 use crate::layout::{self, BlockId, Tokens};
 
 /// The copies of one prefix that are kept track of. The latest are the least likely to be evicted.
 const COPIES: usize = 4;
-
-/// It changes whenever its block is about to be overwritten, and never comes back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Generation(pub u64);
-
-/// A block, by its place in the table of generations, with its generation as of its share.
-pub type Shared = (BlockId, Generation);
 
 /// What a share adds, ready to be inserted.
 pub struct Share {

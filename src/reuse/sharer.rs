@@ -5,7 +5,8 @@ use std::{collections::HashMap, mem};
 use super::{
     chain::{Hasher, MAX_TOKENS, Prompt},
     ends::End,
-    index::{Entry, Share, Shared},
+    generation::Shared,
+    index::{Entry, Share},
     shape::Shape,
 };
 use crate::layout::{BlockId, Group, Tokens};

@@ -47,10 +47,13 @@ def test_recompute_stops_the_engine_at_start(monkeypatch):
 def test_settings_are_read():
     assert read_settings(SOCKET) == Settings("/run/kvferry.sock", None, 60)
     more = {"SGLANG_KVFERRY_MODEL": "m", "SGLANG_KVFERRY_ATTACH_TIMEOUT": "1.5"}
-    assert dataclasses.astuple(read_settings(SOCKET | more))[1:] == ("m", 1.5)
+    more["SGLANG_KVFERRY_REUSE_MIN_TOKENS"] = " 8"
+    assert dataclasses.astuple(read_settings(SOCKET | more))[1:] == ("m", 1.5, 8)
 
 
-@pytest.mark.parametrize(("key", "value"), [("MODLE", "m"), ("ATTACH_TIMEOUT", "soon")])
+@pytest.mark.parametrize(
+    ("key", "value"), [("MODLE", "m"), ("ATTACH_TIMEOUT", "soon"), ("REUSE_MIN_TOKENS", "-1")]
+)
 def test_a_bad_setting_is_named(key, value):
     with pytest.raises(kvferry.Error, match=f"SGLANG_KVFERRY_{key} is"):
         read_settings(SOCKET | {f"SGLANG_KVFERRY_{key}": value})

@@ -12,8 +12,8 @@ use super::{
     shelves::{Shelf, Shelves},
 };
 use crate::{
-    handoff::{Address, Failure},
-    reuse::{Action, Found, Lookup, LookupId, Lookups, Match, Prompt, Query, Source},
+    handoff::Failure,
+    reuse::{Action, Found, Lookup, LookupId, Lookups, Prompt, Source},
     wire::{self, pb},
 };
 
@@ -41,7 +41,7 @@ impl Machine for State {
                 Action::Ask(id, address, query) => {
                     let (driver, consumer) = (driver.clone(), self.consumer.clone());
                     self.control.spawn(async move {
-                        let answer = ask(&consumer, address, query).await;
+                        let answer = consumer.query(address, query).await;
                         driver.drive(|state, now| state.machine.answered(now, id, answer));
                     });
                 }
@@ -51,20 +51,6 @@ impl Machine for State {
             }
         }
     }
-}
-
-async fn ask(
-    consumer: &ConsumerDriver,
-    address: Address,
-    query: Query,
-) -> Result<Option<Match>, Failure> {
-    if let Some(opening) = query.opening() {
-        let answer = consumer.query(address.clone(), opening).await?;
-        if !answer.as_ref().is_some_and(Match::may_go_on) {
-            return Ok(answer);
-        }
-    }
-    consumer.query(address, query).await
 }
 
 /// The consumer's driver takes this one's lock, so that driver is called only from tasks.

@@ -92,7 +92,7 @@ pub struct Query {
 impl Query {
     /// The same about the beginning alone, if the prompt is long and the sidecar is asked only on the
     /// chance. Most of a fleet has none of a prompt, and need not be sent all its keys.
-    pub fn opening(&self) -> Option<Self> {
+    pub(super) fn opening(&self) -> Option<Self> {
         let is_worth_it = matches!(self.engines, Engines::AllBut(None))
             && !self.needs_end
             && self.chain.tokens().0 > 2 * OPENING_TOKENS;
@@ -130,7 +130,7 @@ pub struct Match {
 impl Match {
     /// Whether this answer to an opening leaves room for a longer one. A holding is rounded down to
     /// whole cells, so it need not reach the opening's end.
-    pub fn may_go_on(&self) -> bool {
+    pub(super) fn may_go_on(&self) -> bool {
         self.holdings.iter().any(|holding| holding.tokens.0 >= OPENING_TOKENS / 2)
     }
 }

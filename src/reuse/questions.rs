@@ -33,6 +33,8 @@ pub(super) enum Step {
 struct Question {
     address: Address,
     keys: usize,
+    /// What is asked next, if this is only its opening and the answer leaves room for more.
+    whole: Option<Query>,
     /// From when it was sent until the end of its whole timeout.
     sent: Option<Range<Instant>>,
     /// It is `None` once the question has ended without its answer.
@@ -73,10 +75,25 @@ impl Questions {
     }
 
     pub fn ask(&mut self, now: Instant, id: QuestionId, address: Address, query: Query) {
+        match query.opening() {
+            Some(opening) => self.enqueue(now, id, address, opening, Some(query)),
+            None => self.enqueue(now, id, address, query, None),
+        }
+    }
+
+    fn enqueue(
+        &mut self,
+        now: Instant,
+        id: QuestionId,
+        address: Address,
+        query: Query,
+        whole: Option<Query>,
+    ) {
         // Even an empty chain takes room, so that a line is empty only when it has no question.
         let keys = query.chain.keys().len().max(1);
         self.lines.entry(address.clone()).or_default().unsent.insert((keys, id), query);
-        self.all.insert(id, Question { address: address.clone(), keys, sent: None, due: None });
+        let question = Question { address: address.clone(), keys, whole, sent: None, due: None };
+        self.all.insert(id, question);
         self.set_timer(id, Some(now + self.timing.turn));
         self.advance(now, &address);
     }
@@ -104,6 +121,11 @@ impl Questions {
             Err(_) => {}
         }
         let address = address.clone();
+        let may_go_on = is_awaited && matches!(&answer, Ok(Some(answer)) if answer.may_go_on());
+        if may_go_on && let Some(whole) = self.all.get_mut(&id).and_then(|one| one.whole.take()) {
+            self.leave_line(id);
+            return self.enqueue(now, id, address, whole, None);
+        }
         if is_awaited {
             self.end(id, answer);
         }
@@ -113,7 +135,9 @@ impl Questions {
 
     /// Ends a question that is no longer needed, unless it has been sent.
     pub fn withdraw(&mut self, id: QuestionId) {
-        if self.all.get(&id).is_some_and(|question| question.sent.is_none()) {
+        let Some(question) = self.all.get_mut(&id) else { return };
+        question.whole = None;
+        if question.sent.is_none() {
             self.end(id, Ok(None));
         }
     }
@@ -176,9 +200,13 @@ impl Questions {
 
     /// A question that was sent stays known, since its late answer still says something.
     fn end(&mut self, id: QuestionId, answer: Result<Option<Match>, Failure>) {
+        self.steps.push_back(Step::End(id, self.all[&id].address.clone(), answer));
+        self.leave_line(id);
+    }
+
+    fn leave_line(&mut self, id: QuestionId) {
         self.set_timer(id, None);
         let Question { address, keys, sent, .. } = &self.all[&id];
-        self.steps.push_back(Step::End(id, address.clone(), answer));
         let Some(line) = self.lines.get_mut(address) else { return };
         if sent.is_some() {
             line.keys_sent -= keys;

@@ -46,7 +46,7 @@ fn lookup(tokens: u32) -> Lookup {
     let layout = Arc::new(wire::layout(dense.describe(0, "raw")).unwrap());
     let shape = Shape::new(identity.id(), layout).unwrap();
     let prompt = Prompt::new(vec![0; 8 * tokens as usize].into(), Bytes::new()).unwrap();
-    let sources = vec![Source { engine: None, sidecars: vec![(address(), 1)] }];
+    let sources = vec![Source { engine: EngineId::new("e").ok(), sidecars: vec![(address(), 1)] }];
     Lookup {
         is_exact: false,
         chain: Arc::new(shape.chain(&prompt)),
@@ -96,12 +96,16 @@ impl Asker {
     }
 
     fn answer_to(&mut self, id: QuestionId) {
+        self.answer_with(id, SHORT);
+    }
+
+    fn answer_with(&mut self, id: QuestionId, tokens: u32) {
         let engine = EngineId::new("e").unwrap();
         let holding = Holding {
             engine,
             num_ranks: 1,
             ranks: vec![0],
-            tokens: Tokens(SHORT),
+            tokens: Tokens(tokens),
             ends: Vec::new(),
         };
         let found = Match { sidecar: SidecarId(1), holdings: vec![holding] };
@@ -142,6 +146,22 @@ fn wait_after_an_answer_in(took: Duration) -> Duration {
     asker.answer();
     asker.ask(lookup(SHORT));
     asker.lookups.deadline().unwrap() - asker.now
+}
+
+#[test]
+fn a_long_prompts_opening_and_its_whole_each_get_a_timeout() {
+    let mut asker = Asker::new();
+    let mut of_all_engines = lookup(16_384);
+    of_all_engines.sources[0].engine = None;
+    asker.ask(of_all_engines);
+    for tokens in [4096, 16_384] {
+        asker.pass(TIMEOUT * 9 / 10);
+        assert!(asker.ended.is_empty());
+        let id = asker.sent.pop().unwrap();
+        asker.answer_with(id, tokens);
+    }
+    assert_eq!(asker.ended.pop().unwrap().hit.unwrap().tokens, Tokens(16_384));
+    assert!(asker.lookups.is_idle());
 }
 
 #[test]

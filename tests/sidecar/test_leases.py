@@ -4,6 +4,7 @@ import gc
 import time
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -181,6 +182,22 @@ def test_a_closed_rank_gives_its_pool_back_without_the_collector(cluster, asleep
                 rank.sleep()
         del rank
         assert pool() is None
+    finally:
+        gc.enable()
+
+
+def test_an_attach_that_fails_gives_its_pool_back_without_the_collector(tmp_path):
+    def pools():
+        return Path("/proc/self/maps").read_text().count("memfd:")
+
+    options = {"engine_id": "e", "model": "m", "layout": SMALL, "num_blocks": 4, "timeout": 0}
+    gc.collect()
+    before = pools()
+    gc.disable()
+    try:
+        with pytest.raises(kvferry.Error, match="no sidecar answered"):
+            kvferry.attach(str(tmp_path / "none"), role="kv_producer", **options)
+        assert pools() == before
     finally:
         gc.enable()
 

@@ -53,10 +53,20 @@ class Attachment:
 
     def open(self, timeout: float) -> None:
         """Makes the first link, waiting ``timeout`` seconds for a sidecar to start."""
+        try:
+            self.link = self._first_link(timeout)
+        except BaseException:
+            self.closed.set()
+            self._let_go_if_closed()
+            raise
+        self.address = self.link.address
+        self._start(self.link)
+
+    def _first_link(self, timeout: float) -> Link:
         deadline = time.monotonic() + timeout
-        while self.link is None:
+        while True:
             try:
-                self.link = self._hooks.connect()
+                return self._hooks.connect()
             except Unavailable as error:
                 if time.monotonic() >= deadline:
                     raise Error(
@@ -64,8 +74,6 @@ class Attachment:
                         f"start one with `kvferry serve --socket {self._socket} --listen HOST:PORT`"
                     ) from None
                 time.sleep(_RETRY_SECONDS)
-        self.address = self.link.address
-        self._start(self.link)
 
     @property
     def is_ours(self) -> bool:
@@ -157,8 +165,8 @@ class Attachment:
     def _let_go_if_closed(self) -> None:
         """The hooks refer to the rank, whose pool would otherwise wait for the collector."""
         with self.lock:
-            if self.closed.is_set() and not self.asleep:
-                vars(self).pop("_hooks", None)
+            if self.closed.is_set() and not self.asleep and hasattr(self, "_hooks"):
+                del self._hooks
 
     def _attach_again(self) -> Link | None:
         pause = _RETRY_SECONDS

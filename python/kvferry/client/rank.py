@@ -138,12 +138,7 @@ class Rank:
         self._progress: pb.Progress | None = None
         self._progress_sent = 0.0
         self._reuse = Reuse(pool) if reuse else None
-        try:
-            self._attachment.open(timeout)
-        except BaseException:
-            # It refers back to this rank, and a caller who tries again needs the pool's memory.
-            del self._attachment
-            raise
+        self._attachment.open(timeout)
 
     @property
     def address(self) -> str:

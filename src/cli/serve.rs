@@ -185,7 +185,7 @@ fn log_exposure(node: &Node, peering: &peering::Args) {
 
 /// The cache takes its memory as it fills. Without this, too large a size would end in the kernel's
 /// killing the sidecar or its engine, hours after a good start.
-fn check_cache_size(cache: u64, staging: u64) -> anyhow::Result<()> {
+fn check_cache(cache: u64, staging: u64, trusts_swap: bool) -> anyhow::Result<()> {
     if cache == 0 {
         return Ok(());
     }
@@ -207,6 +207,12 @@ fn check_cache_size(cache: u64, staging: u64) -> anyhow::Result<()> {
         show_size(besides),
         show_size(bytes)
     );
+    ensure!(
+        trusts_swap || !can_swap() || SparsePool::are_locked(),
+        "swap is on and the cache cannot be locked in memory, so users' prompts could be written to \
+         disk; grant IPC_LOCK or set `ulimit -l unlimited` (on Linux 5.18 or later), turn swap \
+         off, or give --trust-swap if it is encrypted"
+    );
     Ok(())
 }
 
@@ -220,13 +226,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         args.reuse_from.len() <= MAX_MEMBERS,
         "--reuse-from may have {MAX_MEMBERS} entries; let the router name the source in a larger fleet"
     );
-    check_cache_size(args.cache_size, args.peering.staging_size)?;
-    ensure!(
-        args.cache_size == 0 || args.trust_swap || !can_swap() || SparsePool::are_locked(),
-        "swap is on and the cache cannot be locked in memory, so users' prompts could be written to \
-         disk; grant IPC_LOCK or set `ulimit -l unlimited` (on Linux 5.18 or later), turn swap \
-         off, or give --trust-swap if it is encrypted"
-    );
+    check_cache(args.cache_size, args.peering.staging_size, args.trust_swap)?;
     let listeners = args.listen.iter().map(|endpoint| listen("--listen", endpoint));
     let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
     let locals = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;

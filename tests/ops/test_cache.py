@@ -1,5 +1,6 @@
 """The cache as an operator meets it: its size, its status and its metrics."""
 
+import os
 import re
 import resource
 import subprocess
@@ -76,6 +77,8 @@ def test_a_cache_needs_no_lock_without_swap_or_with_trusted_swap(
 
 
 def may_lock_without_limit():
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 18):
+        return False
     if resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY:
         return True
     trial = "import ctypes, sys; sys.exit(ctypes.CDLL(None).mlockall(1))"

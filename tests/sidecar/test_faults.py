@@ -375,7 +375,8 @@ def test_decode_loads_from_each_of_twenty_restarts_on_one_address(cluster, route
             assert handoff.released() == "sidecar_lost"
         attached_again(producer)
         assert producer.poll_released() == []
-    assert min(descriptors[-5:]) <= max(descriptors[:5]) + 2
+    # The live producer has four more sockets in some rounds. A leak would add fifteen or more.
+    assert min(descriptors[-5:]) <= min(descriptors[:5]) + 4
     cluster.wait_idle()
 
 

@@ -14,6 +14,7 @@ from kvferry import params
 from rig import tiny
 from rig.engine import TO_PREFILL
 from rig.fleet import LONG_TTL
+from rig.planned import Planned
 from rig.stepped import Stepped
 
 _random = random.Random(0)
@@ -33,13 +34,15 @@ class Pair:
         self.cluster, self._model, self.engines = cluster, model, []
 
     def engine(self, role, policy="fail", multi=False, sidecar=None, extra=None, **options):
+        """With ``family``, it has the caches of that model, and not made-up ones."""
         sidecar = sidecar or self.cluster.sidecar(transport="tcp", lease_ttl=LONG_TTL)
         config = {"kv_connector": "KvFerryConnector", "kv_role": role}
         config["kv_connector_extra_config"] = {"socket": sidecar.socket} | (extra or {})
         if multi:
             children = {"kv_connector_extra_config": {"connectors": [config]}}
             config = {"kv_connector": "MultiConnector", "kv_role": role} | children
-        engine = Stepped(self._model, config | {"kv_load_failure_policy": policy}, **options)
+        kind = Planned if "family" in options else Stepped
+        engine = kind(self._model, config | {"kv_load_failure_policy": policy}, **options)
         engine.sidecar = sidecar
         self.engines.append(engine)
         return engine

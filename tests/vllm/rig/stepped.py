@@ -26,7 +26,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm import SamplingParams
 
 BLOCK, RING, WINDOW = 16, 8, 32
-_NEWEST = hasattr(interface, "KVCacheGroup")
+NEWEST = hasattr(interface, "KVCacheGroup")
 _LAYERS = {"full": "model.layers.0.self_attn.attn", "ring": "model.layers.1.indexer.ring"}
 # A window that the prefix cache does not keep, as DeepSeek V4.1 has.
 _LAYERS["replayed"] = "model.layers.1.self_attn.attn"
@@ -45,16 +45,14 @@ def _group(kind):
     size = RING if kind == "ring" else BLOCK
     shape = {"block_size": size, "num_kv_heads": 1, "head_size": BLOCK // size}
     shape["dtype"] = torch.float32
-    window = {
-        "sliding_window": WINDOW,
-    }
+    window = {"sliding_window": WINDOW}
     window |= {"bounded_replay": True} if kind == "replayed" else {}
     if kind == "drafted":
         layer = managers.DFlashSlidingWindowManager.layer_config(
             interface.AttentionSpec(**shape), sliding_window=WINDOW, num_speculative_tokens=2
         )
         return interface.KVCacheGroup.from_layers({_LAYERS[kind]: layer})
-    if kind in ("window", "replayed") and _NEWEST:
+    if kind in ("window", "replayed") and NEWEST:
         layer = managers.SlidingWindowManager.layer_config(
             interface.AttentionSpec(**shape), **window
         )
@@ -62,7 +60,7 @@ def _group(kind):
     if kind in ("window", "replayed"):
         spec = interface.SlidingWindowMLASpec(**shape, **window)
         return interface.KVCacheGroupSpec([_LAYERS[kind]], spec)
-    if _NEWEST:
+    if NEWEST:
         manager = (
             managers.CircularBufferManager if kind == "ring" else managers.FullAttentionManager
         )
@@ -107,19 +105,22 @@ class Stepped:
             config.compilation_config.static_forward_context[name] = layer
         layout = interface.KVCacheConfig(blocks + 1, tensors, [_group(kind) for kind in kinds])
         layout.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
+        self._start(model, config, layout, layout)
+
+    def _start(self, folder, config, layout, workers_layout, block=BLOCK, hashed=BLOCK):
         with set_current_vllm_config(config):
-            _join_a_world_of_one(model / "store")
+            _join_a_world_of_one(folder / "store")
             self.worker = KVConnectorFactory.create_connector(
-                config, KVConnectorRole.WORKER, layout
+                config, KVConnectorRole.WORKER, workers_layout
             )
             self.worker.register_kv_caches(self.caches)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            config, layout, StructuredOutputManager(config), block_size=BLOCK
+            config, layout, StructuredOutputManager(config), block, hashed
         )
         if handshake := self.worker.get_handshake_metadata():
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hashed, sha256)
         self._in_flight = deque()
         #: By request id: its last output, and how many of its prompt's tokens were computed here.
         self.ended, self.computed = {}, Counter()
@@ -181,7 +182,7 @@ class Stepped:
         worker, names = self.worker, list(step.num_scheduled_tokens)
         worker.handle_preemptions(step.kv_connector_metadata)
         worker.bind_connector_metadata(step.kv_connector_metadata)
-        sampled = [self._forward(name, step.num_scheduled_tokens[name]) for name in names]
+        sampled = self._forward_all(step)
         results = worker.get_transfer_results(step.finished_req_ids)
         transfers = outputs.KVConnectorOutput(
             finished_sending=results.finished_sending,
@@ -198,10 +199,13 @@ class Stepped:
             )
             self.stats.update({key: n for key, n in counts.items() if key != "seconds"})
         worker.clear_connector_metadata()
-        index = {} if _NEWEST else {"req_id_to_index": {name: n for n, name in enumerate(names)}}
+        index = {} if NEWEST else {"req_id_to_index": {name: n for n, name in enumerate(names)}}
         return outputs.ModelRunnerOutput(
             req_ids=names, sampled_token_ids=sampled, kv_connector_output=transfers, **index
         )
+
+    def _forward_all(self, step):
+        return [self._forward(name, count) for name, count in step.num_scheduled_tokens.items()]
 
     def _forward(self, name, count):
         request = self.scheduler.requests[name]

@@ -107,9 +107,11 @@ class Ends:
             elif (snapshot := snapshots.get(group.index)) is not None:
                 first, blocks = 0, [snapshot] if self._is_at(snapshot, request, tokens) else []
             else:
-                # Only the running state is known by its place, and a drafter moves even that.
+                # A block that decoding fills is left with the state at its end, drafts or not.
+                # In a prefill, only the running state is known by its place.
+                is_decoded = tokens > request.num_prompt_tokens and not request.num_preemptions
                 is_running = written == tokens and not group.scratch_blocks
-                first, blocks = 0, list(table[end - 1 : end]) if is_running else []
+                first, blocks = 0, list(table[end - 1 : end]) if is_decoded or is_running else []
             if not blocks or any(block.is_null for block in blocks):
                 return None
             found[group.index] = first, blocks

@@ -93,10 +93,8 @@ class Sharing:
                 self._begin(request, shareable)
         self._admitted.clear()
         if self._ends is not None:
-            for (
-                request_id,
-                found,
-            ) in output.kv_connector_block_state.boundary_state_offloads.items():
+            snapshots = output.kv_connector_block_state.boundary_state_offloads
+            for request_id, found in snapshots.items():
                 if run := self._runs.get(request_id):
                     self._ends.snapped(run.trail, found)
         if not (self.busy or self._changes.evicted):

@@ -16,11 +16,13 @@ pytestmark = pytest.mark.long
 
 CHUNK = 256
 CACHED = {"disaggregation_decode_enable_radix_cache": True}
-QWEN = {"disable_radix_cache": True, "max_mamba_cache_size": 32, "disable_multimodal": True}
+STATES = {"max_mamba_cache_size": 32, "disable_multimodal": True}
+QWEN = STATES | {"disable_radix_cache": True}
 #: Each with its page size, prefill's flags and decode's. On CPU, DeepSeek V4 has no TP.
 MODELS = {
     "deepseek": (gpu_models.DEEPSEEK, 256, {"pp_size": 2}, {}),
     "latents": (gpu_models.LATENTS, 64, {"tp_size": 2}, CACHED),
+    "mamba": (gpu_models.MAMBA, 64, STATES | {"tp_size": 2}, STATES),
     "minimax": (gpu_models.MINIMAX, 128, {"tp_size": 2}, CACHED),
     "qwen": (gpu_models.QWEN, 64, QWEN | {"tp_size": 2, "pp_size": 2}, QWEN),
 }
@@ -78,7 +80,7 @@ def test_requests_side_by_side_keep_their_own_rings(engines):
         engine.wait_idle()
 
 
-@pytest.mark.parametrize("name", ["deepseek", "latents", "minimax"])
+@pytest.mark.parametrize("name", MODELS)
 def test_every_position_that_attention_reads_is_fetched_after_it_was_overwritten(site, name):
     sidecar, seed = keeping(site, cache_size="1GiB"), next(_seeds)
 
@@ -89,8 +91,10 @@ def test_every_position_that_attention_reads_is_fetched_after_it_was_overwritten
         engine.wait_idle()
         return reply["meta_info"]["cached_tokens"]
 
-    with Engine(site, None, sidecar, **flags_of(site, name) | REUSE) as engine:
+    flags = flags_of(site, name) | REUSE | (STATES if name in ("mamba", "qwen") else {})
+    with Engine(site, None, sidecar, **flags) as engine:
         engine.wait_ready()
-        for length, reused in ((2 * CHUNK + 9, 0), (4 * CHUNK + 3, 2 * CHUNK), (1100, 4 * CHUNK)):
+        # The second answer passes the end of a page, from which the third prompt goes on.
+        for length, reused in ((2 * CHUNK + 9, 0), (4 * CHUNK - 3, 2 * CHUNK), (1100, 4 * CHUNK)):
             assert cached([seed] * length) == reused
             cached([next(_seeds)] * 6 * CHUNK)

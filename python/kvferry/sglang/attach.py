@@ -22,7 +22,7 @@ from kvferry.sglang import directory, versions
 from kvferry.sglang.auxiliary import Auxiliary
 from kvferry.sglang.blocks import BlockLists
 from kvferry.sglang.events import events_of
-from kvferry.sglang.heads import read_heads, read_latents
+from kvferry.sglang.heads import read_heads, read_latents, read_sections
 from kvferry.sglang.layout import Shard, share_pool
 from kvferry.sglang.loaded import Model
 from kvferry.sglang.log import logger
@@ -155,6 +155,7 @@ def _shard(scheduler: Any, runner: Any) -> Shard:
         layers=runner.model_config.num_attention_layers,
         heads=read_heads(runner.model),
         latents=read_latents(runner.model),
+        sections=read_sections(runner.model),
         tp_rank=parallel.attn_tp_rank,
         tp_size=parallel.attn_tp_size,
         pp_rank=parallel.pp_rank,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.linear import QKVParallelLinear, ReplicatedLinear
+from sglang.srt.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, ReplicatedLinear
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from kvferry.sglang import versions
@@ -50,6 +50,19 @@ def read_latents(model: torch.nn.Module) -> set[int]:
         for attention, beside in _attentions(model)
         if any(_is_whole(name, one) for name, one in beside.items())
     }
+
+
+def read_sections(model: torch.nn.Module) -> tuple[int, ...]:
+    """The channels of x, B and C in a Mamba2 convolution, if ranks share each by itself."""
+    mixers = (dict(_members(one)) for one in model.modules() if type(one).__name__ == "MambaMixer2")
+    # With fewer groups than ranks it is another kind of layer, in which B and C are copied.
+    found = {
+        tuple(conv.output_sizes)
+        if isinstance(conv, MergedColumnParallelLinear) and not conv.use_presharded_weights
+        else ()
+        for conv in (members["conv1d"] for members in mixers)
+    }
+    return found.pop() if len(found) == 1 else ()
 
 
 def _is_whole(name: str, module: Any) -> bool:

@@ -94,6 +94,16 @@ LATENTS = _COMMON | {
     "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
 }
 
+MAMBA = _COMMON | {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "M*M*",
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
+    **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2},
+    "mamba_n_groups": 2,
+    "chunk_size": 64,
+}
+
 
 def save_config(config, folder):
     folder.mkdir(exist_ok=True)

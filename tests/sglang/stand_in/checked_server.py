@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import page_hashes
 import torch
+from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.mem_cache import kv_cache_configurator
@@ -35,7 +36,7 @@ class Place(NamedTuple):
     reach: int = _ALL
     ratio: int = 1
     first_head: int = 0
-    #: A state is all one byte, so that it is the same however ranks share it.
+    #: Each head of a state is all one byte, so that it is the same however ranks share it.
     is_state: bool = False
 
 
@@ -77,17 +78,35 @@ def _qwen(runner, row, slots, tokens):
         keys = _rows(pool.get_qsa_compressed_k_buffer(layer))
         yield Place(f"index {layer}", keys, lambda at: slots[at] // ratio, ratio=ratio)
         yield pending(f"pending {layer}", pool.get_qsa_key_state_buffer(layer))
-    cache, slot = requests.mamba_pool.mamba_cache, requests.req_index_to_mamba_index_mapping[row]
     states = {"history": requests.ngram_pool.context}
-    for layer, at in requests.mamba_map.items():
-        states |= {f"conv {layer}": cache.conv[0][at], f"temporal {layer}": cache.temporal[at]}
     for layer, at in requests.short_conv_pool.layer_map.items():
         states[f"short conv {layer}"] = requests.short_conv_pool.conv_state[at]
+    cache = requests.mamba_pool.mamba_cache
+    for layer, at in requests.mamba_map.items():
+        states |= {f"conv {layer}": cache.conv[0][at], f"temporal {layer}": cache.temporal[at]}
     for name, state in states.items():
         if state is not None:
-            yield Place(
-                name, _rows(state), lambda at: slot.long().expand(len(at)), 1, is_state=True
-            )
+            yield _state(name, _rows(state), requests, row)
+
+
+def _mamba(runner, row, slots, tokens):
+    """Each channel and head has its own contents, so that none can pass for another."""
+    pool, requests = runner.token_to_kv_pool, runner.req_to_token_pool
+    for layer in pool.full_attention_layer_id_mapping:
+        yield from _keys_and_values(pool, layer, slots)
+    mixer = next(one for one in runner.model.modules() if hasattr(one, "groups_ssm_state_size"))
+    sizes = (mixer.intermediate_size, *[mixer.groups_ssm_state_size] * 2)
+    cache = requests.mamba_pool.mamba_cache
+    for layer, at in requests.mamba_map.items():
+        sections = cache.conv[0][at].split([size // mixer.tp_size for size in sizes], 1)
+        for name, state in zip("xBCh", (*sections, cache.temporal[at].flatten(2)), strict=True):
+            first = mixer.tp_rank * state.shape[1]
+            yield _state(f"{name} {layer}", state.view(torch.uint8), requests, row, first)
+
+
+def _state(name, rows, requests, row, first_head=0):
+    slot = requests.req_index_to_mamba_index_mapping[row].long()
+    return Place(name, rows, lambda at: slot.expand(len(at)), 1, 1, first_head, is_state=True)
 
 
 def _deepseek(runner, row, slots, tokens):
@@ -125,6 +144,7 @@ def _deepseek(runner, row, slots, tokens):
 _PLACES = {
     "MLATokenToKVPool": _latents,
     "MiniMaxSparseKVPool": _minimax,
+    "HybridLinearKVPool": _mamba,
     "QSATokenToKVPool": _qwen,
     "DeepSeekV4TokenToKVPool": _deepseek,
 }
@@ -141,7 +161,7 @@ def _contents(place, seed, first, end):
     return place.index(at), (mixed[..., None] * steps % 251).to(torch.uint8)
 
 
-def _step(runner, row, seed, start, end):
+def _step(runner, row, seed, start, end, snapshot):
     slots = runner.req_to_token_pool.req_to_token[row, :end].long()
     answer = seed
     for place in _PLACES[type(runner.token_to_kv_pool).__name__](runner, row, slots, start):
@@ -151,7 +171,21 @@ def _step(runner, row, seed, start, end):
             answer = WRONG
         index, new = _contents(place, seed, end - 1 if place.is_state else start, end)
         place.rows[index] = new
+        if place.is_state and snapshot:
+            slot, tokens = snapshot
+            place.rows[slot] = _contents(place, seed, tokens - 1, tokens)[1][0]
     return answer
+
+
+def _snapshots(batch):
+    """By request: the slot in which the radix cache wants a state, and that state's tokens."""
+    if batch.mamba_track_mask is None:
+        return {}
+    tokens = batch.seq_lens
+    if not batch.forward_mode.is_decode():
+        tokens = batch.extend_prefix_lens + batch.mamba_track_aligned_lens()
+    wanted = batch.mamba_track_mask.nonzero().flatten().tolist()
+    return {n: (int(batch.mamba_track_indices[n]), int(tokens[n])) for n in wanted}
 
 
 def _execute(self, batch, *_, **__):
@@ -161,8 +195,9 @@ def _execute(self, batch, *_, **__):
     requests = zip(
         batch.req_pool_indices.tolist(), batch.input_ids.split(counts), ends, strict=True
     )
-    for scores, (row, new, end) in zip(logits, requests, strict=True):
-        scores[_step(runner, row, int(new[0]), end - len(new), end)] = 100
+    snapshots = _snapshots(batch)
+    for n, (row, new, end) in enumerate(requests):
+        logits[n, _step(runner, row, int(new[0]), end - len(new), end, snapshots.get(n))] = 100
     if not runner.pp_group.is_last_rank:
         return PPProxyTensors({"hidden_states": logits})
     return LogitsProcessorOutput(next_token_logits=logits)
@@ -179,6 +214,9 @@ for kernel in (
 # DeepSeek V4's cache is in FP8, which SGLang allows on a CPU only with AMX's kernels.
 kv_cache_configurator.cpu_has_amx_support = lambda: True
 kv_cache_configurator.attention_backends = lambda: ("intel_amx", "intel_amx")
+# As on a GPU, states are then cached in whole pages.
+mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+torch.Tensor.pin_memory = lambda tensor: tensor
 page_hashes.install()
 EagerRunner.execute = _execute
 attention_backend_setup._build_resolved_backend = lambda model_runner, **_: TorchNativeAttnBackend(

@@ -46,6 +46,8 @@ class Shard:
     #: The layers whose latent cache or indexer is known to be the same on every rank.
     latents: Container[int] = ()
     window_tokens: int = 0
+    #: Those of its convolutions, for a pool that does not name them.
+    sections: Sequence[int] = ()
 
     def latent(self, layer: int) -> Heads | None:
         return WHOLE if layer in self.latents else None

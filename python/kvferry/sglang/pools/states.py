@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,14 +30,14 @@ def state_caches(pool: Any, shard: Shard) -> Iterator[Cache]:
             continue
         if not 0 <= layer < shard.layers:
             raise Error(f"kvferry cannot move the state {field}, which belongs to no layer")
-        sections = pool.conv_shard_groups if field == "conv" else None
+        sections = (pool.conv_shard_groups or shard.sections) if field == "conv" else ()
         for cache in _cut_state(field, states, axis, sections, shard):
             yield replace(cache, layer=layer, number=Number.STATE + counts[layer])
             counts[layer] += 1
 
 
 def _cut_state(
-    field: str, states: torch.Tensor, axis: int | None, sections: list[int] | None, shard: Shard
+    field: str, states: torch.Tensor, axis: int | None, sections: Sequence[int], shard: Shard
 ) -> Iterator[Cache]:
     """Ranks share ``axis`` of each slot, and each of its ``sections`` by itself."""
     if axis is not None and states.dim() == 3 and states.stride(2) > states.stride(1):

@@ -146,9 +146,14 @@ class Proxy:
             self.allow(control=math.inf, data=math.inf, requests=math.inf)
 
     def held(self, requests=False):
-        """The bytes for the consumer, or else the producer, that are waiting in the proxy."""
+        """The bytes for the consumer, or else the producer, that are waiting at a limit.
+
+        Those of a kind with no limit are only passing through.
+        """
         with self._lock:
-            ends = (flow.source for flow in self._flows if (flow.kind == "requests") == requests)
+            limits = self._budget | {"data": min(self._budget["data"], self._each_data)}
+            flows = (flow for flow in self._flows if limits[flow.kind] < math.inf)
+            ends = (flow.source for flow in flows if (flow.kind == "requests") == requests)
             counts = (fcntl.ioctl(end, termios.FIONREAD, bytes(4)) for end in ends)
             return sum(int.from_bytes(count, sys.byteorder) for count in counts)
 

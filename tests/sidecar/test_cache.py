@@ -78,6 +78,7 @@ def test_an_engine_gets_its_own_prefix_back_after_an_eviction_and_a_sleep(cluste
     assert engine.sidecar.cache()["hit_blocks"] == 24
 
 
+@pytest.mark.alone
 def test_what_a_killed_engine_had_shared_last_is_kept(cluster):
     sidecar = keeping(cluster)
     script = (
